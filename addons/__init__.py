@@ -1,0 +1,1 @@
+"""The mitmproxy addons, and the only code that imports mitmproxy."""

@@ -1,0 +1,162 @@
+"""The one URL type.
+
+A URL is parsed once. The host is read by ada (the WHATWG algorithm), so every spelling of a name or an
+address has one form. The path and query are never re-encoded: signed URLs depend on their exact escapes.
+"""
+
+import re
+from functools import lru_cache
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from urllib.parse import quote, unquote_plus
+
+import ada_url
+from msgspec import Struct
+
+type IPAddress = IPv4Address | IPv6Address
+
+MAX_URL_LENGTH = 65_536
+_MAX_AUTHORITY_LENGTH = 1024
+_MAX_NAME_LENGTH = 253  # RFC 1035, section 2.3.4
+
+_PARTS = re.compile(r"(?i:https)://([^/?#]*)([^?#]*)(?:\?([^#]*))?", re.ASCII)
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:")
+# Parsers disagree about these in an authority, which is how a host gets smuggled past a check.
+_AMBIGUOUS_IN_AUTHORITY = re.compile(r"[\x00-\x20\x7f\\]")
+_DNS_NAME = re.compile(r"[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63})*")
+_NEEDS_ESCAPE = re.compile(r"[^A-Za-z0-9._~!$&'()*+,;=:@/?\[\]%-]|%(?![0-9A-Fa-f]{2})")
+_UNRESERVED = re.compile(r"[A-Za-z0-9._~-]*")
+
+
+class UrlError(ValueError):
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Origin(Struct, frozen=True, cache_hash=True, gc=False):
+    """An https origin. `host` is lower-case ASCII with no final dot and no brackets."""
+
+    host: str
+    port: int
+    authority: str
+    literal: IPAddress | None  # set when the host is an address, not a name
+
+    def __str__(self) -> str:
+        return f"https://{self.authority}"
+
+
+class Url(Struct, frozen=True, gc=False):
+    """`path` and `query` are as they go on the wire."""
+
+    origin: Origin
+    path: str
+    query: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.origin}{self.target}"
+
+    def __repr__(self) -> str:
+        return f"Url({self.origin})"  # a path or a query may carry a credential
+
+    @property
+    def target(self) -> str:
+        return f"{self.path}?{self.query}" if self.query else self.path
+
+    def query_names(self) -> list[str]:
+        return [_pair_name(pair) for pair in self.query.split("&") if pair]
+
+    def with_query(self, escaped_pairs: str) -> "Url":
+        """This URL with more pairs after its own."""
+        joint = "&" if self.query and escaped_pairs and not self.query.endswith("&") else ""
+        return Url(self.origin, self.path, f"{self.query}{joint}{escaped_pairs}")
+
+    def without_pair(self, name: str, value: str) -> "Url":
+        """This URL without the query pair `name=value`, however it is escaped."""
+        kept = [
+            pair
+            for pair in self.query.split("&")
+            if _pair_name(pair) != name or unquote_plus(pair.partition("=")[2]) != value
+        ]
+        return Url(self.origin, self.path, "&".join(kept))
+
+
+def escape(text: str) -> str:
+    """Text as one path segment, query name or query value."""
+    return text if _UNRESERVED.fullmatch(text) else quote(text, safe="")
+
+
+def parse_url(text: str) -> Url:
+    if len(text) > MAX_URL_LENGTH:
+        raise UrlError("too_long", f"A URL may have at most {MAX_URL_LENGTH:,} characters.")
+    parts = _PARTS.match(text.strip(" \t\r\n"))
+    if parts is None:
+        raise UrlError("https_required", "The URL must start with https://.")
+    authority, path, query = parts.groups("")
+    if "/." in path:
+        path = remove_dot_segments(path)
+    return Url(parse_origin(authority), _escape_invalid(path) or "/", _escape_invalid(query))
+
+
+def resolve_reference(base: Url, reference: str) -> Url:
+    """RFC 3986, section 5.2. `urljoin` would drop empty segments and line breaks."""
+    reference = reference.strip(" \t").partition("#")[0]
+    if _SCHEME.match(reference):
+        return parse_url(reference)
+    if reference.startswith("//"):
+        return parse_url(f"https:{reference}")
+    if not reference:
+        return base
+    if reference.startswith("/"):
+        kept = ""
+    elif reference.startswith("?"):
+        kept = base.path
+    else:
+        kept = base.path[: base.path.rindex("/") + 1]
+    return parse_url(f"{base.origin}{kept}{reference}")
+
+
+@lru_cache(maxsize=4096)
+def parse_origin(authority: str) -> Origin:
+    """The origin of `host` or `host:port`."""
+    if "@" in authority:
+        raise UrlError("userinfo", "The URL holds a user name or password. Select a credential instead.")
+    malformed = UrlError("malformed_url", "The URL's host or port is malformed.")
+    if len(authority) > _MAX_AUTHORITY_LENGTH or _AMBIGUOUS_IN_AUTHORITY.search(authority):
+        raise malformed
+    try:
+        parsed = ada_url.URL(f"https://{authority}")
+    except ValueError:
+        raise malformed from None
+    written, port = parsed.hostname.removesuffix("."), int(parsed.port or 443)
+    host = written.strip("[]")
+    literal = None if parsed.host_type == ada_url.HostType.DEFAULT else ip_address(host)
+    is_name = len(host) <= _MAX_NAME_LENGTH and _DNS_NAME.fullmatch(host)
+    if not port or not (literal or is_name) or any(mark in authority for mark in "/?#"):
+        raise malformed
+    return Origin(host, port, written if port == 443 else f"{written}:{port}", literal)
+
+
+def remove_dot_segments(path: str) -> str:
+    """RFC 3986, section 5.2.4, for a path that starts with a slash."""
+    kept: list[str] = []
+    for segment in path.split("/")[1:]:
+        if segment == "..":
+            del kept[-1:]
+        elif segment != ".":
+            kept.append(segment)
+    if path.endswith(("/.", "/..")):
+        kept.append("")
+    return "/" + "/".join(kept)
+
+
+def _escape_invalid(text: str) -> str:
+    return _NEEDS_ESCAPE.sub(_escape_match, text)
+
+
+def _escape_match(match: re.Match[str]) -> str:
+    return quote(match[0], safe="", errors="surrogateescape")
+
+
+def _pair_name(pair: str) -> str:
+    name = pair.partition("=")[0]
+    return unquote_plus(name) if "%" in name or "+" in name else name

@@ -1,0 +1,20 @@
+"""JSON values that keep their digits: a number that is not an integer is held as its own text."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+
+def keep_digits(number: str) -> Raw:
+    """msgspec's `float_hook`."""
+    return Raw(number.encode())
+
+
+decode_exact = msgspec.json.Decoder(float_hook=keep_digits).decode
+encode = msgspec.json.Encoder().encode
+
+
+def as_text(value: Any) -> str:
+    """A string as it is; anything else as JSON writes it."""
+    return value if isinstance(value, str) else encode(value).decode()

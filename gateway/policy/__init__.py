@@ -1,0 +1,1 @@
+"""What the operator allows: the policy file, and the pure decisions made from it."""
