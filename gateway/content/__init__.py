@@ -1,0 +1,1 @@
+"""Request bodies and response parsers, one file for each format. Everything here is a pure function."""

@@ -1,0 +1,120 @@
+"""The work that may need a process. A job turns bytes into a list of byte strings, or raises StepError."""
+
+from msgspec import Struct
+
+from gateway.content.csv import read_csv
+from gateway.content.form import read_form
+from gateway.content.json import json_value
+from gateway.content.limits import Budget, not_parsed
+from gateway.content.mapping import apply_mapping, are_lookups
+from gateway.content.pdf import read_pdf
+from gateway.content.text import to_utf8
+from gateway.content.xml import read_xml
+from gateway.model.values import encode
+
+# The sizes that take a few milliseconds at worst: in one pass of C, and in a loop of Python.
+QUICK_PASS = 256 * 1024
+QUICK_LOOP = 8 * 1024
+
+
+class Job(Struct, frozen=True, kw_only=True, tag=True):
+    limit: int = 0
+    """The most bytes of output, for the jobs that can multiply their input."""
+
+    def is_quick(self, size: int) -> bool:
+        return size <= QUICK_PASS
+
+    def run(self, data: bytes) -> list[bytes]:
+        raise NotImplementedError
+
+    def _within_limit(self, output: bytes) -> bytes:
+        Budget(self.limit).spend(len(output))
+        return output
+
+
+class Decode(Job, frozen=True):
+    """Gives the text in UTF-8, or nothing if it is not text."""
+
+    charset: str
+    more: bool
+
+    def run(self, data: bytes) -> list[bytes]:
+        text = to_utf8(data, self.charset, more=self.more)
+        return [] if text is None else [text]
+
+
+class QuoteText(Job, frozen=True):
+    def run(self, data: bytes) -> list[bytes]:
+        return [encode(data.decode())]
+
+
+class QuoteBytes(Job, frozen=True):
+    def run(self, data: bytes) -> list[bytes]:
+        return [encode(data)]  # msgspec writes bytes as base64
+
+
+class CheckJson(Job, frozen=True):
+    """Gives nothing: the caller has the bytes."""
+
+    def run(self, data: bytes) -> list[bytes]:
+        if json_value(data) is None:
+            raise not_parsed("Response was not valid JSON.")
+        return []
+
+
+class _Parse(Job, frozen=True):
+    def is_quick(self, size: int) -> bool:
+        return size <= QUICK_LOOP
+
+
+class ParseForm(_Parse, frozen=True):
+    charset: str
+
+    def run(self, data: bytes) -> list[bytes]:
+        return [self._within_limit(read_form(data, self.charset, self.limit))]
+
+
+class ParseXml(_Parse, frozen=True):
+    lists: tuple[str, ...]
+
+    def run(self, data: bytes) -> list[bytes]:
+        return [self._within_limit(read_xml(data, self.lists, self.limit))]
+
+
+class ParseCsv(_Parse, frozen=True):
+    """Gives the rows, the columns and the count of rows."""
+
+    delimiter: str | None
+
+    def run(self, data: bytes) -> list[bytes]:
+        table = read_csv(data, self.delimiter, self.limit)
+        return [table.rows, self._within_limit(encode(table.columns)), encode(table.row_count)]
+
+
+class ParsePdf(Job, frozen=True):
+    """Gives the text, the count of pages, and the text without line breaks, where a long secret may wrap."""
+
+    def is_quick(self, size: int) -> bool:
+        return False
+
+    def run(self, data: bytes) -> list[bytes]:
+        pages = read_pdf(data, self.limit)
+        text = "\n\n".join(pages)
+        return [self._within_limit(encode(text)), encode(len(pages)), text.replace("\n", "").encode()]
+
+
+class Map(Job, frozen=True):
+    """Gives the mapped names and the verdict."""
+
+    mapping: dict[str, str]
+    success_when: str | None
+
+    def is_quick(self, size: int) -> bool:
+        return size <= 4 * QUICK_LOOP and are_lookups([*self.mapping.values(), self.success_when or "@"])
+
+    def run(self, data: bytes) -> list[bytes]:
+        mapped, succeeded = apply_mapping(data, self.mapping, self.success_when, self.limit)
+        return [mapped, encode(succeeded)]
+
+
+AnyJob = Decode | QuoteText | QuoteBytes | CheckJson | ParseForm | ParseXml | ParseCsv | ParsePdf | Map

@@ -1,0 +1,153 @@
+"""A bounded set of worker processes, started when first needed.
+
+A thread talks to each busy worker, so neither starting one nor moving megabytes holds the event loop, and
+every kind of loop behaves alike. A worker is used again only after a whole answer.
+"""
+
+import asyncio
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+
+from gateway.content.limits import not_parsed
+from gateway.model.errors import Code, StepError
+from gateway.model.values import encode
+from gateway.workers.frames import receive_parts, send_parts
+from gateway.workers.jobs import Job
+
+_IDLE_MEMORY = 64 * 2**20  # a worker left larger than this is replaced, to give the memory back
+_START = (
+    "import sys; sys.path[:] = sys.argv[3:]; from gateway.workers.child import serve; "
+    "serve(float(sys.argv[1]), int(sys.argv[2]))"
+)
+
+
+class _Worker:
+    def __init__(self, seconds: float, memory_bytes: int) -> None:
+        command = [sys.executable, "-I", "-c", _START, str(seconds), str(memory_bytes), *sys.path]
+        self.channel, theirs = socket.socketpair()
+        with theirs:
+            # The environment holds secrets, standard output is the audit log, and a traceback may quote a
+            # body. Its own session keeps Ctrl-C from a worker while the gateway drains.
+            self.process = subprocess.Popen(
+                command,
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env={},
+                start_new_session=True,
+            )
+
+    def is_bloated(self) -> bool:
+        import psutil
+
+        try:
+            return psutil.Process(self.process.pid).memory_info().rss > _IDLE_MEMORY
+        except psutil.Error:
+            return True
+
+    def stop(self) -> int:
+        self.process.kill()
+        self.channel.close()
+        return self.process.wait()
+
+
+class Pool:
+    def __init__(self, size: int, seconds: float, memory_bytes: int) -> None:
+        self._seconds = seconds
+        self._memory_bytes = memory_bytes
+        self._threads = ThreadPoolExecutor(size, "stepguard-worker")  # its queue is where jobs wait
+        self._lock = threading.Lock()
+        self._idle: list[_Worker] = []
+        self._busy: dict[object, _Worker | None] = {}  # by ticket; a job that loses its entry is abandoned
+        self._closed = False
+
+    async def run(self, job: Job, data: bytes) -> list[bytes]:
+        if self._closed:
+            raise _shutting_down()
+        ticket = object()
+        self._busy[ticket] = None
+        try:
+            failure, *parts = await asyncio.wrap_future(
+                self._threads.submit(self._exchange, ticket, job, data)
+            )
+        finally:
+            self._abandon(ticket)
+        if failure:
+            raise StepError(*msgspec.json.decode(failure, type=tuple[Code, str]))
+        return parts
+
+    def close(self) -> None:
+        self._closed = True
+        for ticket in list(self._busy):
+            self._abandon(ticket)
+        self._threads.shutdown()
+        while self._idle:
+            self._idle.pop().stop()
+
+    def _abandon(self, ticket: object) -> None:
+        with self._lock:
+            if worker := self._busy.pop(ticket, None):
+                worker.process.kill()  # its thread sees the socket close, and clears up
+
+    def _exchange(self, ticket: object, job: Job, data: bytes) -> list[bytes]:
+        if ticket not in self._busy:
+            raise _shutting_down()
+        worker = self._take()
+        with self._lock:
+            if ticket not in self._busy:
+                self._idle.append(worker)
+                raise _shutting_down()
+            self._busy[ticket] = worker
+        try:
+            send_parts(worker.channel, [encode(job), data])
+            answer = receive_parts(worker.channel)
+        except (EOFError, OSError):
+            raise self._explain(worker.stop()) from None
+        except BaseException:
+            worker.stop()
+            raise
+        with self._lock:
+            is_alive = self._busy.pop(ticket, None) is not None
+        if is_alive and not worker.is_bloated():
+            self._idle.append(worker)
+        else:
+            worker.stop()
+        return answer
+
+    def _take(self) -> _Worker:
+        with self._lock:
+            while self._idle:
+                worker = self._idle.pop()
+                if worker.process.poll() is None:
+                    return worker
+                worker.stop()
+        try:
+            return _Worker(self._seconds, self._memory_bytes)
+        except OSError as error:
+            message = "No process could be started to read the response."
+            raise StepError(
+                Code.INTERNAL_ERROR, message, cause=f"worker start: errno {error.errno}"
+            ) from None
+
+    def _explain(self, status: int) -> StepError:
+        if self._closed:
+            return _shutting_down()
+        if status == -signal.SIGALRM:
+            return not_parsed(f"Reading the response took longer than the limit of {self._seconds:g} s.")
+        # C libraries abort when memory runs out, which cannot be told from a crash.
+        error = not_parsed(
+            f"Reading the response needed more than the limit of {self._memory_bytes // 2**20:,} MiB of memory, "
+            "or crashed its parser."
+        )
+        error.cause = f"worker exit status {status}"
+        return error
+
+
+def _shutting_down() -> StepError:
+    return StepError(Code.SHUTTING_DOWN, "The gateway shut down before the response was read.")

@@ -1,0 +1,89 @@
+"""Reads response bodies, and decides where each job runs."""
+
+from msgspec.structs import replace
+
+from gateway.content.json import json_value
+from gateway.content.media import MediaType, parse_media_type
+from gateway.content.reading import Parsed, Reading, Scrubber, choose_format
+from gateway.content.text import UTF_8
+from gateway.model.errors import Code, StepError
+from gateway.workers import jobs
+from gateway.workers.pipeline import Pipeline
+from gateway.workers.pool import Pool
+from gateway.workers.scrubbing import SLICE
+
+_QUICK_OUTPUT = 2**20
+_PREVIEW_BYTES = 16 * 1024
+
+
+class BodyReader:
+    """`workers`, `seconds` and `memory_bytes` bound the processes for each size of job, and each job."""
+
+    def __init__(self, *, workers: int = 2, seconds: float = 30, memory_bytes: int = 2**30) -> None:
+        # Small jobs have their own workers, so that they never wait behind a PDF or a large body.
+        self._light = Pool(workers, min(seconds, 5), min(memory_bytes, 2**28))
+        self._heavy = Pool(workers, seconds, memory_bytes)
+
+    def close(self) -> None:
+        self._light.close()
+        self._heavy.close()
+
+    async def read(
+        self,
+        body: bytes,
+        content_type: str,
+        reading: Reading,
+        scrubber: Scrubber | None,
+        *,
+        more: bool = False,
+    ) -> Parsed:
+        """With `more`, `body` is only the start: at least `keep_bytes` and the scrubber's reach."""
+        media = parse_media_type(content_type)
+        chosen = choose_format(media, reading)
+        if chosen == "json" and not more and (parsed := _plain_json(body, media, reading, scrubber)):
+            return parsed
+        return await Pipeline(self._run, media, reading, scrubber, more).read(body, chosen)
+
+    async def preview(
+        self, body: bytes, content_type: str, reading: Reading, scrubber: Scrubber | None, characters: int
+    ) -> str:
+        """The start of an error's body; empty if it is not text."""
+        media = parse_media_type(content_type)
+        size = _PREVIEW_BYTES + 4 * (characters + (scrubber.reach if scrubber else 0))
+        # A body that was cut when it was read is known by its length.
+        more = len(body) > min(size, reading.keep_bytes or size)
+        pipeline = Pipeline(self._run, media, reading, scrubber, more)
+        try:
+            text = None if media.is_binary else await pipeline.text(body[:size])
+        except StepError:
+            return ""
+        return "" if text is None else text.decode()[:characters]
+
+    async def _run(self, job: jobs.Job, data: bytes) -> list[bytes]:
+        if job.is_quick(len(data)):
+            try:
+                return replace(job, limit=min(job.limit, _QUICK_OUTPUT)).run(data)
+            except StepError as error:
+                if error.code != Code.RESPONSE_TOO_LARGE or job.limit <= _QUICK_OUTPUT:
+                    raise
+            return await self._heavy.run(job, data)
+        is_light = len(data) <= jobs.QUICK_PASS and not isinstance(job, jobs.ParsePdf)
+        return await (self._light if is_light else self._heavy).run(job, data)
+
+
+def _plain_json(body: bytes, media: MediaType, reading: Reading, scrubber: Scrubber | None) -> Parsed | None:
+    """The common case in one go: small, clean JSON in UTF-8, wanted as it is. None for anything else."""
+    if (
+        len(body) > min(SLICE, reading.keep_bytes or SLICE)
+        or media.charset not in (None, UTF_8)
+        or reading.output_mapping is not None
+        or reading.success_when is not None
+        or (value := json_value(body)) is None
+        or (scrubber is not None and scrubber.scrub(body) is not body)
+    ):
+        return None
+    try:
+        text = body.decode()
+    except UnicodeDecodeError:
+        return None
+    return Parsed("json", value, text) if reading.rules.keep_text else Parsed("json", value)
