@@ -1,0 +1,89 @@
+"""What every kind of credential is to the engine."""
+
+import time
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+from gateway.credentials.errors import UnusableError
+from gateway.credentials.redaction import Redactor
+from gateway.model.http import Headers, Request, Send
+from gateway.model.tls import ClientCertificate
+from gateway.policy.credentials import CredentialSpec
+from gateway.policy.secrets import SecretRef
+
+type Secrets = Mapping[str, str]  # by field name, as in `CredentialSpec.secret_refs`
+type Retired = Mapping[str, float]  # secrets no longer sent, oldest first, and when each may be forgotten
+
+_REMEMBER_SECONDS = 3600
+_MAX_RETIRED = 64
+
+
+class Credential:
+    """By itself, a credential that leaves the request as it is: a client certificate alone."""
+
+    signs_body = False
+    query_pair: tuple[str, str] | None = None
+    client_certificate: ClientCertificate | None = None
+    certificate_expiry: float | None = None
+
+    def __init__(self, id: str, spec: CredentialSpec, secrets: Secrets) -> None:  # noqa: A002
+        """Raises UnusableError. Runs for each of thousands of credentials, so slow work waits for a use."""
+        self.id = id
+        self.spec = spec
+        self.secrets = secrets
+        self.retired: Retired = {}
+        if spec.client_certificate:
+            from gateway.credentials.keys import load_client_certificate
+
+            self.client_certificate, self.certificate_expiry = load_client_certificate(
+                secrets["client_certificate.certificate"], secrets["client_certificate.key"]
+            )
+
+    def __repr__(self) -> str:
+        return f"Credential({self.id})"
+
+    async def apply(self, request: Request, send: Send) -> Request:
+        """The bare request of one attempt or hop, with the credential on it. `send` is for token requests."""
+        return request
+
+    def rejected(self, sent: Request) -> bool:
+        """Hears that `sent` got a 401, and says whether applying the credential again may help."""
+        return False
+
+    def exposed(self) -> Iterable[str]:
+        """The secrets in use that an answer could hold. Private keys never leave, so they are not listed."""
+        return ()
+
+    @cached_property
+    def redactor(self) -> Redactor:
+        return Redactor([*self.exposed(), *self.retired])
+
+    def retire(self, secrets: Iterable[str]) -> None:
+        """Goes on redacting `secrets` for a while. Call it whenever `exposed` changes."""
+        self.retired = with_retired(self.retired, secrets)
+        self.__dict__.pop("redactor", None)
+
+    def _text(self, field: str, value: str | SecretRef) -> str:
+        """A field that the policy may give in clear or as a secret."""
+        return value if isinstance(value, str) else self.secrets[field]
+
+
+def with_retired(retired: Retired, secrets: Iterable[str]) -> Retired:
+    now = time.monotonic()
+    fresh = dict.fromkeys(secrets, now + _REMEMBER_SECONDS)
+    kept = [(secret, until) for secret, until in retired.items() if until > now and secret not in fresh]
+    return dict([*kept, *fresh.items()][-_MAX_RETIRED:])
+
+
+def with_headers(request: Request, headers: Headers, names: frozenset[str]) -> Request:
+    """`request` with `headers` in place of any of its own that is among the lower-case `names`."""
+    kept = [header for header in request.headers if header[0].lower() not in names]
+    return Request(request.method, request.url, kept + headers, request.body)
+
+
+def one_line(field: str, secret: str) -> str:
+    """A secret that is fit for a header or a URL. Blanks around it are slips of the paste."""
+    secret = secret.strip(" \t")
+    if not (secret and secret.isascii() and secret.isprintable()):
+        raise UnusableError(f"{field} must be one line of printable ASCII")
+    return secret

@@ -1,0 +1,12 @@
+"""Why a secret cannot be used."""
+
+from gateway.model.errors import Code, StepError
+
+
+class UnusableError(Exception):
+    """Its text goes to logs, so it never holds a secret or a library's own message."""
+
+
+def unavailable(cause: str) -> StepError:
+    message = "The credential's secret is missing or unusable. The audit log has the cause."
+    return StepError(Code.CREDENTIAL_UNAVAILABLE, message, cause=cause)
