@@ -1,4 +1,4 @@
-"""CSV as spreadsheets and people save it. Cells stay text. Where two readings are likely, neither is chosen."""
+"""CSV as spreadsheets and people save it. Cells stay text. Of two likely readings, neither is chosen."""
 
 import csv
 import io
@@ -43,8 +43,12 @@ class _Layout(Struct, frozen=True):
     spaced: bool = False
     """Typed with a space after each delimiter."""
     doubtful: bool = False
-    """The title could be the header of a single column."""
+    """The first line could be a title or the header."""
     header_is_data: bool = False
+
+    @property
+    def merit(self) -> tuple[float, int]:
+        return self.fit, -self.titles
 
 
 def read_csv(text: bytes, delimiter: str | None, limit: int) -> Table:
@@ -94,45 +98,53 @@ def _layout(text: bytes, delimiter: str) -> _Layout | None:
     names = header.cells[:width]
     fitting = sum(len(row.cells) > 1 and _width(row.cells) <= width for row in rows)
     fit = fitting / len(rows) if rows else 1
-    spaced = all(name.startswith(" ") for name in names[1:])
+    spaced = _is_spaced(names)
     if not titles:
+        # "Report, May" over an empty row splits like a header of two columns, but is typed like prose.
+        if spaced and rows and rows[0].line > header.line + 1 and not _is_spaced(rows[0].cells):
+            return _Layout(delimiter, 0, fit, doubtful=True)
         return _Layout(delimiter, 0, fit, spaced)
-    if not any(len(row.cells) > 1 for row in rows) and rows:
+    if rows and not any(len(row.cells) > 1 for row in rows):
         return None
-    first = sample[0]
-    stands_apart = len(first.cells) > 1 or header.line > sample[titles - 1].line + 1
-    is_one_word = len(first.cells[0].split()) == 1
-    doubtful = not stands_apart and (is_one_word or spaced or not rows)
-    return _Layout(delimiter, titles, fit, spaced, doubtful, any(map(_NUMBER.fullmatch, names)))
+    title = sample[0].cells
+    numbers = sum(map(bool, map(_NUMBER.fullmatch, names)))
+    has_gap = header.line > sample[titles - 1].line + 1
+    reads_as_title = len(title) > 2 or len(title[0].split()) > 1
+    is_clear = has_gap or (reads_as_title and bool(rows) and not spaced and not numbers)
+    return _Layout(delimiter, titles, fit, spaced, doubtful=not is_clear, header_is_data=numbers == width)
+
+
+def _is_spaced(cells: list[str]) -> bool:
+    return all(cell.startswith(" ") for cell in cells[1:])
 
 
 def _choose_layout(text: bytes, given: str | None) -> _Layout:
-    layout = _layout(text, given) if given else None
-    if layout is None:
-        layout = _likeliest_layout(text)
-        if given and layout and layout.fit and not (layout.doubtful or layout.header_is_data):
-            name = _DELIMITERS[layout.delimiter]
-            raise not_parsed(f"The CSV is separated by {name}, not by the delimiter that was named.")
-        if given or layout is None:
-            return _Layout(given or ",")
-    if layout.header_is_data or (layout.doubtful and not given):
+    found = (_layout(text, each) for each in _DELIMITERS if each != given and each.encode() in text)
+    layouts = sorted(filter(None, found), key=lambda layout: layout.merit, reverse=True)
+    layout = _confirm(_layout(text, given) or _Layout(given), layouts) if given else _likeliest(layouts)
+    if layout.header_is_data or (layout.doubtful and not (given and layout.titles)):
         raise not_parsed(
-            "The CSV's first line has one cell and later lines have more, so it could be a title or the "
-            "header. Set csv_delimiter, or read the response as text."
+            "The CSV's first line is unlike the lines below it, so it could be a title or the header. "
+            "Set csv_delimiter, or read the response as text."
         )
     return layout
 
 
-def _likeliest_layout(text: bytes) -> _Layout | None:
-    def merit(layout: _Layout) -> tuple[float, int]:
-        return layout.fit, -layout.titles
+def _confirm(named: _Layout, others: list[_Layout]) -> _Layout:
+    """A named delimiter stands, unless it cannot split the first line and another plainly fits."""
+    if named.titles or not named.fit:
+        for other in others:
+            if other.fit and other.merit > named.merit and not (other.doubtful or other.header_is_data):
+                name = _DELIMITERS[other.delimiter]
+                raise not_parsed(f"The CSV is separated by {name}, not by the delimiter that was named.")
+    return named
 
-    layouts = [layout for each in _DELIMITERS if each.encode() in text and (layout := _layout(text, each))]
-    layouts.sort(key=merit, reverse=True)
-    if len(layouts) > 1 and merit(layouts[0]) == merit(layouts[1]):
+
+def _likeliest(layouts: list[_Layout]) -> _Layout:
+    if len(layouts) > 1 and layouts[0].merit == layouts[1].merit:
         first, second = (_DELIMITERS[layout.delimiter] for layout in layouts[:2])
         raise not_parsed(f"The CSV could be separated by {first} or by {second}. Set csv_delimiter.")
-    return layouts[0] if layouts else None
+    return layouts[0] if layouts else _Layout(",")
 
 
 def _column_names(cells: list[str]) -> list[str]:

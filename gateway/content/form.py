@@ -6,6 +6,7 @@ from urllib.parse import parse_qsl, quote_plus
 
 from gateway.content.flat import FlatKeys
 from gateway.content.limits import MAX_DEPTH, not_parsed
+from gateway.content.text import escape_codec
 from gateway.model.values import as_text
 
 
@@ -36,12 +37,12 @@ def _pairs(name: str, value: Any, depth: int) -> Iterator[str]:
 
 
 def read_form(text: bytes, charset: str, limit: int) -> bytes:
-    """JSON of flat keys. `charset` is that of the percent escapes."""
+    """JSON of flat keys. `charset` is the one that the response declared."""
     form = text.decode().strip()
     if form.startswith(("<", "{")) or "\n" in form:  # any text would pass for one long key
         raise not_parsed("The response is not a form.")
     try:
-        pairs = parse_qsl(form, keep_blank_values=True, encoding=charset, errors="strict")
+        pairs = parse_qsl(form, keep_blank_values=True, encoding=escape_codec(charset), errors="strict")
     except UnicodeError:
         raise not_parsed(f"The form has percent escapes that are not {charset}.") from None
     keys = FlatKeys(limit)

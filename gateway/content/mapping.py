@@ -134,7 +134,8 @@ def apply_mapping(
         value = _decode(document)
     except (msgspec.DecodeError, RecursionError):
         raise not_parsed(
-            "The response is too deeply nested, or has too long an integer, to be mapped."
+            "The response cannot be mapped: it is nested too deeply, or has half of a surrogate pair "
+            "or an integer of more than 4,300 digits."
         ) from None
     try:
         succeeded = success_when is None or _compile(success_when).search(value, _options()) is True

@@ -74,6 +74,6 @@ def choose_format(media: MediaType, reading: Reading) -> ResponseFormat:
 
 
 def falls_back_to_text(chosen: ResponseFormat, reading: Reading) -> bool:
-    """A wrong label is the provider's fault and need not fail the step. A format that the step names must hold."""
+    """A provider's wrong label need not fail the step. A format that the step names must hold."""
     is_lenient = chosen in ("form", "xml") or (chosen == "json" and reading.rules.bad_json == "text")
     return is_lenient and reading.format == "auto"

@@ -40,8 +40,14 @@ def _codec(label: str) -> str | None:
     return codec if codec in _CODECS else None
 
 
+def escape_codec(charset: str) -> str:
+    """The codec of a form's percent escapes. As in browsers, a page in UTF-16 has them in UTF-8."""
+    codec = _codec(charset)
+    return UTF_8 if codec is None or codec.startswith("utf") else codec
+
+
 def to_utf8(body: bytes, charset: str, *, more: bool = False) -> bytes | None:
-    """The text without a byte order mark; None if it is not text. With `more`, it may end inside a character."""
+    """The text without a byte order mark; None if it is not text. `more` allows half a final character."""
     codec = "utf_8" if charset == UTF_8 else _codec(charset)
     if codec is None:
         return None

@@ -11,7 +11,11 @@ from gateway.content.limits import MAX_DEPTH, not_parsed
 from gateway.model.values import as_text
 
 _FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")  # XML 1.0, section 2.2
-_NAME = re.compile(r"[^\W\d][\w.-]*(?::[^\W\d][\w.-]*)?")
+_NAME_START = (  # section 2.3, without the colon
+    "A-Z_a-z\xc0-\xd6\xd8-\xf6\xf8-\u02ff\u0370-\u037d\u037f-\u1fff\u200c\u200d\u2070-\u218f"
+    "\u2c00-\u2fef\u3001-\ud7ff\uf900-\ufdcf\ufdf0-\ufffd\U00010000-\U000effff"
+)
+_NAME = f"[{_NAME_START}][{_NAME_START}:0-9.\xb7\u0300-\u036f\u203f\u2040-]*"  # slow to compile: on first use
 _OWN_ENTITY = re.compile(rb"&(?!(?:amp|lt|gt|quot|apos);)[^\s#&;<]+;")
 # A parser turns literal tabs and line ends in an attribute into spaces, and CR anywhere into LF.
 _ESCAPES = (
@@ -65,7 +69,7 @@ def _element(name: str, content: Any, depth: int) -> Iterator[str]:
 
 
 def _checked(name: str) -> str:
-    if not _NAME.fullmatch(name):
+    if not re.fullmatch(_NAME, name):
         raise ValueError("A key is not an XML name: use letters, digits, _, - and ., starting with a letter.")
     return name
 

@@ -41,7 +41,7 @@ def _confine(memory_bytes: int) -> None:
 
 def _answer(channel: socket.socket, seconds: float) -> None:
     job, data = receive_parts(channel)
-    # The alarm has no handler, so the kernel ends the process: inside C code too, and if the gateway has died.
+    # The alarm has no handler, so the kernel ends the process: inside C code too, and as an orphan.
     signal.setitimer(signal.ITIMER_REAL, seconds)
     try:
         answer = [b"", *_decode_job(job).run(data)]

@@ -13,6 +13,7 @@ from gateway.content.reading import Parsed, Reading, ResponseFormat, Scrubber, f
 from gateway.content.text import UTF_8, cut, declared_charset
 from gateway.model.errors import Code, StepError
 from gateway.workers import jobs
+from gateway.workers.pool import WorkerLostError
 from gateway.workers.scrubbing import scrub, without_open_end
 
 type Run = Callable[[jobs.Job, bytes], Awaitable[list[bytes]]]
@@ -77,9 +78,8 @@ class Pipeline:
         try:
             parsed = await self._structure(text, chosen)
         except StepError as error:
-            if error.code != Code.RESPONSE_NOT_PARSED or error.cause:
-                raise
-            if not falls_back_to_text(chosen, self._reading):
+            is_malformed = error.code == Code.RESPONSE_NOT_PARSED and not isinstance(error, WorkerLostError)
+            if not (is_malformed and falls_back_to_text(chosen, self._reading)):
                 raise
             parsed = await self._structure(text, "text")
         if self._reading.rules.keep_text:

@@ -14,7 +14,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from gateway.content.limits import not_parsed
 from gateway.model.errors import Code, StepError
 from gateway.model.values import encode
 from gateway.workers.frames import receive_parts, send_parts
@@ -25,6 +24,10 @@ _START = (
     "import sys; sys.path[:] = sys.argv[3:]; from gateway.workers.child import serve; "
     "serve(float(sys.argv[1]), int(sys.argv[2]))"
 )
+
+
+class WorkerLostError(StepError):
+    """The job was stopped, so nothing is known about the body."""
 
 
 class _Worker:
@@ -139,14 +142,13 @@ class Pool:
         if self._closed:
             return _shutting_down()
         if status == -signal.SIGALRM:
-            return not_parsed(f"Reading the response took longer than the limit of {self._seconds:g} s.")
-        # C libraries abort when memory runs out, which cannot be told from a crash.
-        error = not_parsed(
-            f"Reading the response needed more than the limit of {self._memory_bytes // 2**20:,} MiB of memory, "
-            "or crashed its parser."
-        )
-        error.cause = f"worker exit status {status}"
-        return error
+            reason = f"took longer than the limit of {self._seconds:g} s"
+        else:  # C libraries abort when memory runs out, which cannot be told from a crash
+            reason = (
+                f"passed the limit of {self._memory_bytes // 2**20:,} MiB of memory, or crashed its parser"
+            )
+        message = f"Reading the response {reason}."
+        return WorkerLostError(Code.RESPONSE_NOT_PARSED, message, cause=f"worker exit status {status}")
 
 
 def _shutting_down() -> StepError:

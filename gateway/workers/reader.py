@@ -21,7 +21,7 @@ class BodyReader:
 
     def __init__(self, *, workers: int = 2, seconds: float = 30, memory_bytes: int = 2**30) -> None:
         # Small jobs have their own workers, so that they never wait behind a PDF or a large body.
-        self._light = Pool(workers, min(seconds, 5), min(memory_bytes, 2**28))
+        self._light = Pool(workers, min(seconds, 5), min(memory_bytes, 2**29))
         self._heavy = Pool(workers, seconds, memory_bytes)
 
     def close(self) -> None:

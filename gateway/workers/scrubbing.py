@@ -38,5 +38,5 @@ def _splits_an_echo(data: bytes, at: int, scrubber: Scrubber) -> bool:
 
 
 def without_open_end(text: bytes, scrubber: Scrubber | None) -> bytes:
-    """Scrubbed text whose rest was not read may end in the first part of an echo, which no search can find."""
+    """Scrubbed text whose rest was not read may end in part of an echo, which no search can find."""
     return text if scrubber is None else cut(text, len(text) - scrubber.reach)

@@ -1,0 +1,294 @@
+import base64
+import json
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gateway.content.reading import Reading
+from gateway.model.errors import StepError
+from gateway.workers.reader import BodyReader
+from tests.support.bodies import FLOWRUNNER, LOOPFOUR, RELAY, STRICT, PlainScrubber, page_of, pdf_of
+
+JSON, FORM, XML = "application/json", "application/x-www-form-urlencoded", "application/xml"
+CSV, PDF, TEXT = "text/csv", "application/pdf", "text/plain"
+BOM = b"\xef\xbb\xbf"
+SECRET = "sk-live-0123456789abcdefghij"
+SCRUBBER = PlainScrubber(SECRET)
+
+
+@pytest.fixture(scope="module")
+def reader():
+    reader = BodyReader()
+    yield reader
+    reader.close()
+
+
+@pytest.fixture(scope="module")
+def read(reader):
+    """Reads a body, and gives the result as a caller would decode it."""
+
+    async def read(
+        body, content_type, rules=STRICT, *, scrubber=SCRUBBER, more=False, max_bytes=2**24, **options
+    ):
+        body = body.encode() if isinstance(body, str) else body
+        reading = Reading(rules=rules, max_bytes=max_bytes, **options)
+        parsed = await reader.read(body, content_type, reading, scrubber, more=more)
+        return json.loads(msgspec.json.encode(parsed), parse_float=str)
+
+    return read
+
+
+async def failure(reading):
+    with pytest.raises(StepError) as caught:
+        await reading
+    return caught.value
+
+
+@pytest.mark.parametrize(
+    ("body", "content_type", "rules", "chosen", "value"),
+    [
+        ("[9007199254740993, 1e400, 1.10]", JSON, STRICT, "json", [9007199254740993, "1e400", "1.10"]),
+        ("[1]", "APPLICATION/JSON; charset=UTF-8", STRICT, "json", [1]),
+        ('{"a": "é"}', "application/problem+json", STRICT, "json", {"a": "é"}),
+        (r'["cut \ud83d"]', JSON, LOOPFOUR, "json", ["cut \ud83d"]),
+        (BOM + b'{"a": 1}\r\n', JSON, STRICT, "json", {"a": 1}),
+        (BOM + b"a=1&b=%C3%A9+x&a=2&c\n", FORM, STRICT, "form", {"a": ["1", "2"], "b": "é x", "c": ""}),
+        (BOM + b"<a><b>1</b></a>", "application/atom+xml", STRICT, "xml", {"a.b": "1"}),
+        (BOM + b"a;b\r\n007;2\r\n", CSV, LOOPFOUR, "csv", [{"a": "007", "b": "2"}]),
+        ("a,b\n1,2\n", CSV, STRICT, "text", "a,b\n1,2\n"),
+        ("a=1", FORM, RELAY, "text", "a=1"),
+        ("<a/>", XML, LOOPFOUR, "text", "<a/>"),
+        ("{}", "", STRICT, "text", "{}"),
+        ("é", "application/octet-stream", STRICT, "text", "é"),
+        (" ", TEXT, STRICT, "text", " "),
+        ("<html>502", JSON, STRICT, "text", "<html>502"),
+        ("<html>502", XML, STRICT, "text", "<html>502"),
+        ("<html>502", FORM, STRICT, "text", "<html>502"),
+        ("a=%FF", FORM, STRICT, "text", "a=%FF"),
+        pytest.param("[" * 50_000, JSON, STRICT, "text", "[" * 50_000, id="deep"),
+        (b"", JSON, LOOPFOUR, "json", None),
+        (b"\n", JSON, LOOPFOUR, "json", None),
+        (BOM, JSON, STRICT, "json", None),
+        (b"", "image/png", STRICT, "binary", None),
+        (b"", "text/plain; charset=iso-8859-1", STRICT, "text", None),
+        (b"\xff\0", "", RELAY, "binary", None),
+        (b"\xff\0", "", LOOPFOUR, "binary", "/wA="),
+        (b"abc", "image/png", LOOPFOUR, "binary", "YWJj"),
+        (b"abc", "text/plain; charset=US-ASCII", STRICT, "text", "abc"),
+        (b"\xa4", "text/plain; charset=ISO-8859-15", FLOWRUNNER, "text", "€"),
+        (b'"\xc3\xa9"', f"{JSON}; charset=latin1", FLOWRUNNER, "json", "Ã©"),
+        (b"a=%A4", f"{FORM}; charset=ISO-8859-15", FLOWRUNNER, "form", {"a": "€"}),
+        ("a=%C3%A9".encode("utf-16"), FORM, FLOWRUNNER, "form", {"a": "é"}),
+        ("日本".encode("sjis"), "text/plain; charset=Shift_JIS", FLOWRUNNER, "text", "日本"),
+        ("a\tb\né\t2".encode("utf-16"), CSV, LOOPFOUR, "csv", [{"a": "é", "b": "2"}]),
+        (b'<?xml version="1.0" encoding="windows-1252"?><a>\x80</a>', XML, FLOWRUNNER, "xml", {"a": "€"}),
+        (b'<?xml version="1.0" encoding="utf-16"?><a>x</a>', XML, STRICT, "xml", {"a": "x"}),
+    ],
+)  # fmt: skip
+async def test_auto(read, body, content_type, rules, chosen, value):
+    result = await read(body, content_type, rules)
+    assert (result["format"], result["value"], result["redacted"]) == (chosen, value, False)
+
+
+@pytest.mark.parametrize(
+    ("body", "content_type", "rules", "named"),
+    [
+        (b"abc", "image/png", STRICT, "(image/png, 3 bytes)"),
+        (b"abc", "multipart/form-data; boundary=x", FLOWRUNNER, "(multipart/form-data, 3 bytes)"),
+        (b"%PDF", PDF, STRICT, "(application/pdf, 4 bytes)"),
+        (b'"\xff"', JSON, STRICT, "(application/json, 3 bytes)"),
+        (b"a\0b", "", STRICT, "(no content type, 3 bytes)"),
+        (b"a", "text/plain; charset=ISO-8859-15", STRICT, "charset iso-8859-15"),
+        (b"\x81", "text/plain; charset=windows-1252", FLOWRUNNER, "charset windows-1252"),
+        (b"a", "text/plain; charset=punycode", FLOWRUNNER, "charset punycode"),
+        (b"a", "text/plain; charset=zlib", FLOWRUNNER, "charset zlib"),
+    ],
+)
+async def test_what_is_not_text_is_refused(read, body, content_type, rules, named):
+    error = await failure(read(body, content_type, rules))
+    assert (error.code, named in error.message) == ("response_not_text", True)
+
+
+@pytest.mark.parametrize(
+    ("named", "body", "value"),
+    [
+        ("json", "[1]", [1]),
+        ("form", "a=1", {"a": "1"}),
+        ("xml", "<a>1</a>", {"a": "1"}),
+        ("csv", "a\n1", [{"a": "1"}]),
+        ("text", "[1]", "[1]"),
+        ("binary", b"\xff", "/w=="),
+        ("pdf", pdf_of(page_of(b"Hello")), "Hello"),
+    ],
+    ids=lambda value: str(value)[:9],
+)
+async def test_a_named_format_beats_the_label(read, named, body, value):
+    result = await read(body, "image/png", format=named)
+    assert (result["format"], result["value"], "text" in result, "content" in result) == (
+        named,
+        value,
+        False,
+        False,
+    )
+
+
+@pytest.mark.parametrize("named", ["json", "form", "xml", "csv", "pdf"])
+async def test_a_named_format_must_hold(read, named):
+    assert (await failure(read("<html>502", TEXT, format=named))).code == "response_not_parsed"
+
+
+async def test_bad_json_can_fail(read):
+    assert (await failure(read("{", JSON, LOOPFOUR))).message == "Response was not valid JSON."
+
+
+async def test_text_and_content_are_kept_beside_the_value(read):
+    assert (await read('{"a": 1}', JSON, LOOPFOUR))["text"] == '{"a": 1}'
+    table = await read("a,b\n1,2", CSV, LOOPFOUR)
+    assert (table["text"], table["columns"], table["row_count"]) == ("a,b\n1,2", ["a", "b"], 1)
+    document = pdf_of(page_of(b"Caf\xe9", b"well-", b"known"), page_of(b"End"))
+    pdf = await read(document, PDF, LOOPFOUR)
+    assert (pdf["value"], pdf["page_count"]) == ("Café\nwell-\nknown\n\nEnd", 2)
+    assert (pdf["text"], base64.b64decode(pdf["content"])) == (pdf["value"], document)
+    binary = await read(b"\xff", "font/woff2", LOOPFOUR)
+    assert (binary["content"], "text" in binary) == ("/w==", False)
+
+
+async def test_an_encrypted_or_damaged_pdf_says_so(read):
+    lock = b"/ID[(a)(a)]/Encrypt<</Filter/Standard/V 1/R 2/P -4/O(%s)/U(%s)>>" % (b"o" * 32, b"u" * 32)
+    assert "encrypted" in (await failure(read(pdf_of(page_of(b"x"), trailer=lock), PDF, LOOPFOUR))).message
+    assert "damaged" in (await failure(read(pdf_of(page_of(b"x"))[:90], PDF, LOOPFOUR))).message
+
+
+@pytest.mark.parametrize("count", [1, 20_000])
+@pytest.mark.parametrize("content_type", [JSON, FORM, XML, CSV, TEXT])
+async def test_a_worker_gives_what_the_loop_gives(read, content_type, count):
+    cells = [f"é{number} {SECRET}" for number in range(count)]
+    clean = [cell.replace(SECRET, "REDACTED") for cell in cells]
+    one_or_many = clean if count > 1 else clean[0]
+    body, value = {
+        JSON: (json.dumps(cells), clean),
+        FORM: ("&".join(f"a={cell}" for cell in cells), {"a": one_or_many}),
+        XML: (f"<r><a>{'</a><a>'.join(cells)}</a></r>", {"r.a": one_or_many}),
+        CSV: ("\n".join(["a", *cells]), [{"a": cell} for cell in clean]),
+        TEXT: ("".join(cells), "".join(clean)),
+    }[content_type]
+    result = await read(body, content_type, LOOPFOUR if content_type == CSV else STRICT)
+    assert (result["value"], result["redacted"]) == (value, True)
+
+
+async def test_parsed_output_is_capped(read):
+    body = "h" * 4000 + "\n" + "1\n" * 2000
+    assert (await read(body, CSV, LOOPFOUR))["row_count"] == 2000
+    error = await failure(read(body, CSV, LOOPFOUR, max_bytes=131072))
+    assert (error.code, "1,572,864" in error.message) == ("response_too_large", True)
+
+
+@pytest.mark.parametrize("options", [{}, {"output_mapping": {"id": "a.id"}, "success_when": "a.id == `7`"}])
+def test_small_json_never_suspends(reader, options):
+    reading = Reading(rules=STRICT, max_bytes=1000, **options)
+    with pytest.raises(StopIteration) as done:
+        reader.read(b'{"a": {"id": 7}}', JSON, reading, SCRUBBER).send(None)
+    assert bytes(done.value.value.value) == b'{"a": {"id": 7}}'
+
+
+async def test_mapping_sees_the_parsed_body(read):
+    result = await read(
+        "n\n1\n2", CSV, LOOPFOUR, output_mapping={"all": "[*].n"}, success_when="length(@) > `5`"
+    )
+    assert (result["mapped"], result["succeeded"]) == ({"all": ["1", "2"]}, False)
+    assert (await read("<a><b>1</b></a>", XML, output_mapping={"b": '"a.b"'}))["mapped"] == {"b": "1"}
+    assert (await read(b"", JSON, output_mapping={"a": "a"}))["mapped"] == {"a": None}
+
+
+HIDDEN_ECHOES = [
+    (f"<a>{SECRET[:9]}<![CDATA[{SECRET[9:]}]]></a>", "xml"),
+    (f"a=%73{SECRET[1:]}", "form"),
+]
+
+
+@pytest.mark.parametrize(("body", "named"), [*HIDDEN_ECHOES, (f'{{"a": "{SECRET}"}}', "json")])
+async def test_an_expression_never_sees_a_secret(read, body, named):
+    result = await read(body, "", format=named, output_mapping={"disguised": "reverse(a)"})
+    assert (result["value"], result["mapped"]) == ({"a": "REDACTED"}, {"disguised": "DETCADER"})
+    assert result["redacted"]
+
+
+async def test_an_expression_cannot_assemble_a_secret(read):
+    result = await read(json.dumps([SECRET[:9], SECRET[9:]]), JSON, output_mapping={"s": "join('', @)"})
+    assert (result["mapped"], result["redacted"]) == ({"s": "REDACTED"}, True)
+
+
+async def test_a_charset_cannot_hide_a_secret(read):
+    result = await read(SECRET.encode("utf-16"), TEXT, FLOWRUNNER)
+    assert result["value"] == "REDACTED"
+    mislabelled = await read(SECRET, "text/plain; charset=utf-16le", FLOWRUNNER)
+    assert mislabelled["value"].encode("utf-16le") == b"REDACTED"
+
+
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        (b"\xff" + SECRET.encode(), "binary"),
+        (pdf_of(page_of(b"x")) + SECRET.encode(), "pdf"),
+        (pdf_of(page_of(SECRET.encode())), "pdf"),
+        (pdf_of(page_of(SECRET[:11].encode(), SECRET[11:].encode())), "pdf"),
+        *HIDDEN_ECHOES,
+    ],
+    ids=["bytes", "pdf bytes", "pdf text", "wrapped pdf text", "xml text", "form text"],
+)
+async def test_an_echo_that_cannot_be_edited_fails_the_step(read, body, named):
+    assert (await failure(read(body, "", LOOPFOUR, format=named))).code == "secret_in_response"
+
+
+async def test_redaction_never_hands_back_broken_json(read):
+    error = await failure(read("a=%0Aot-a-secret", FORM, scrubber=PlainScrubber("not-a-secret")))
+    assert error.code == "secret_in_response"
+
+
+async def test_what_is_kept_is_whole_characters(read):
+    whole = await read("[1, 2]", JSON, RELAY, keep_bytes=6)
+    assert (whole["value"], whole["truncated"]) == ([1, 2], False)
+    longer = await read("[1, 22]", JSON, RELAY, keep_bytes=6, output_mapping={"last": "[-1]"})
+    assert (longer["value"], longer["truncated"], longer["mapped"]) == ("[1, 22", True, {"last": 22})
+    start = await read(("€" * 100).encode()[:200], TEXT, RELAY, keep_bytes=100, more=True)
+    assert (start["format"], start["value"], start["truncated"]) == ("text", "€" * 33, True)
+
+
+@pytest.mark.parametrize("options", [{"success_when": "ok"}, {"format": "csv"}, {"format": "binary"}])
+async def test_part_of_a_body_is_never_passed_off_as_all(read, options):
+    error = await failure(read("a" * 200, JSON, RELAY, keep_bytes=100, more=True, **options))
+    assert (error.code, "100 bytes" in error.message) == ("response_too_large", True)
+
+
+@given(
+    st.lists(st.sampled_from([SECRET, SECRET, "é", "." * 7]), min_size=1, max_size=40), st.integers(1, 300)
+)
+async def test_no_part_of_a_secret_shows_at_the_cut(read, pieces, keep):
+    body = "".join(pieces).encode()
+    size = keep + SCRUBBER.reach + 8
+    result = await read(body[:size], TEXT, RELAY, keep_bytes=keep, more=len(body) > size)
+    clean = "".join(pieces).replace(SECRET, "REDACTED")
+    assert clean.startswith(result["value"])
+    assert len(result["value"].encode()) <= keep
+    assert result["truncated"] == (result["value"] != clean)
+
+
+@pytest.mark.parametrize(
+    ("body", "content_type", "expected"),
+    [
+        (f"é {SECRET}".encode(), JSON, "é REDACT"),
+        (SECRET.encode() * 100_000, TEXT, "REDACTED"),
+        (b"\xa4", "text/html; charset=iso-8859-15", "€"),
+        (b"\xff", TEXT, ""),
+        (b"abc", "image/png", ""),
+        (b"", "", ""),
+    ],
+    ids=range(6),
+)
+async def test_preview(reader, body, content_type, expected):
+    assert (
+        await reader.preview(body, content_type, Reading(rules=LOOPFOUR, max_bytes=2**24), SCRUBBER, 8)
+        == expected
+    )
