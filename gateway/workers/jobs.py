@@ -1,6 +1,6 @@
 """The work that may need a process. A job turns bytes into a list of byte strings, or raises StepError."""
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from gateway.content.csv import read_csv
 from gateway.content.form import read_form
@@ -8,8 +8,10 @@ from gateway.content.json import json_value
 from gateway.content.limits import Budget, not_parsed
 from gateway.content.mapping import apply_mapping, are_lookups
 from gateway.content.pdf import read_pdf
+from gateway.content.request import BodyFormat, encode_body
 from gateway.content.text import to_utf8
 from gateway.content.xml import read_xml
+from gateway.model.errors import InvalidStepError
 from gateway.model.values import encode
 
 # The sizes that take a few milliseconds at worst: in one pass of C, and in a loop of Python.
@@ -62,26 +64,26 @@ class CheckJson(Job, frozen=True):
         return []
 
 
-class _Parse(Job, frozen=True):
+class _Loop(Job, frozen=True):
     def is_quick(self, size: int) -> bool:
         return size <= QUICK_LOOP
 
 
-class ParseForm(_Parse, frozen=True):
+class ParseForm(_Loop, frozen=True):
     charset: str
 
     def run(self, data: bytes) -> list[bytes]:
         return [self._within_limit(read_form(data, self.charset, self.limit))]
 
 
-class ParseXml(_Parse, frozen=True):
+class ParseXml(_Loop, frozen=True):
     lists: tuple[str, ...]
 
     def run(self, data: bytes) -> list[bytes]:
         return [self._within_limit(read_xml(data, self.lists, self.limit))]
 
 
-class ParseCsv(_Parse, frozen=True):
+class ParseCsv(_Loop, frozen=True):
     """Gives the rows, the columns and the count of rows."""
 
     delimiter: str | None
@@ -117,4 +119,28 @@ class Map(Job, frozen=True):
         return [mapped, encode(succeeded)]
 
 
-AnyJob = Decode | QuoteText | QuoteBytes | CheckJson | ParseForm | ParseXml | ParseCsv | ParsePdf | Map
+class EncodeBody(_Loop, frozen=True):
+    """Gives the faults, if any, the request's body and its label."""
+
+    format: BodyFormat
+
+    def run(self, data: bytes) -> list[bytes]:
+        try:
+            body = encode_body(self.format, Raw(data))
+        except InvalidStepError as error:
+            return [encode(error.faults), b"", b""]
+        return [b"", body.data, body.content_type.encode()]
+
+
+AnyJob = (
+    EncodeBody
+    | Decode
+    | QuoteText
+    | QuoteBytes
+    | CheckJson
+    | ParseForm
+    | ParseXml
+    | ParseCsv
+    | ParsePdf
+    | Map
+)

@@ -41,7 +41,7 @@ class Pipeline:
         elif text is None:
             parsed = await self._not_text(body, chosen)
         elif self._more:
-            self._require_only_text()
+            self._refuse_mapping()
             parsed = Parsed("text")
         else:
             parsed = await self._parse(text, chosen)
@@ -152,7 +152,7 @@ class Pipeline:
         if mapping is not None:
             parsed.mapped = Raw(await self._scrub_json(mapped))
 
-    def _require_only_text(self) -> None:
+    def _refuse_mapping(self) -> None:
         if self._reading.output_mapping is not None or self._reading.success_when is not None:
             raise self._needs_whole_body()
 

@@ -19,7 +19,9 @@ from gateway.model.values import encode
 from gateway.workers.frames import receive_parts, send_parts
 from gateway.workers.jobs import Job
 
-_IDLE_MEMORY = 64 * 2**20  # a worker left larger than this is replaced, to give the memory back
+# A worker is replaced after a large job, or any that left it large, to give the memory back.
+_LARGE_JOB = 4 * 2**20
+_IDLE_MEMORY = 64 * 2**20
 _START = (
     "import sys; sys.path[:] = sys.argv[3:]; from gateway.workers.child import serve; "
     "serve(float(sys.argv[1]), int(sys.argv[2]))"
@@ -117,7 +119,7 @@ class Pool:
             raise
         with self._lock:
             is_alive = self._busy.pop(ticket, None) is not None
-        if is_alive and not worker.is_bloated():
+        if is_alive and len(data) <= _LARGE_JOB and not worker.is_bloated():
             self._idle.append(worker)
         else:
             worker.stop()

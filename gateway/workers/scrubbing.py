@@ -12,9 +12,9 @@ async def scrub(data: bytes, scrubber: Scrubber | None) -> bytes:
     """The same object if there is no echo. Data that fits one slice never suspends."""
     if scrubber is None:
         return data
-    size = max(SLICE, 16 * scrubber.reach)
-    if len(data) <= size:
+    if len(data) <= SLICE:
         return scrubber.scrub(data)
+    size = max(SLICE, 2 * scrubber.reach)
     pieces: list[bytes | memoryview] = []
     start, changed = 0, False
     while start < len(data):
@@ -34,7 +34,9 @@ async def scrub(data: bytes, scrubber: Scrubber | None) -> bytes:
 
 def _splits_an_echo(data: bytes, at: int, scrubber: Scrubber) -> bool:
     before, after = data[at - scrubber.reach : at], data[at : at + scrubber.reach]
-    return scrubber.scrub(before) + scrubber.scrub(after) != scrubber.scrub(before + after)
+    around = before + after
+    clean = scrubber.scrub(around)
+    return clean is not around and clean != scrubber.scrub(before) + scrubber.scrub(after)
 
 
 def without_open_end(text: bytes, scrubber: Scrubber | None) -> bytes:

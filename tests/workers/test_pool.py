@@ -113,9 +113,10 @@ async def test_a_worker_that_died_idle_is_replaced(make_pool, children):
 
 async def test_a_large_job_does_not_leave_a_large_process(make_pool, children):
     pool = make_pool(memory_bytes=2**30)
+    assert await works(pool)
+    assert children()
     await pool.run(Map({}, "`true`"), b"[%s[]]" % (b'{"a":[1.5]},' * 500_000))
-    await asyncio.sleep(0.3)
-    assert all(worker.memory_info().rss < 100 * 2**20 for worker in children())
+    assert not children()
 
 
 async def test_closing_fails_running_waiting_and_later_jobs(make_pool):

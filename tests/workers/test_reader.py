@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.content.reading import Reading
-from gateway.model.errors import StepError
+from gateway.content.request import encode_body
+from gateway.credentials.redaction import Redactor
+from gateway.model.errors import InvalidStepError, StepError
 from gateway.workers.reader import BodyReader
 from tests.support.bodies import FLOWRUNNER, LOOPFOUR, RELAY, STRICT, PlainScrubber, page_of, pdf_of
 
@@ -15,6 +17,7 @@ JSON, FORM, XML = "application/json", "application/x-www-form-urlencoded", "appl
 CSV, PDF, TEXT = "text/csv", "application/pdf", "text/plain"
 BOM = b"\xef\xbb\xbf"
 SECRET = "sk-live-0123456789abcdefghij"
+LONG_TOKEN = "".join(f"t{number}" for number in range(300))
 SCRUBBER = PlainScrubber(SECRET)
 
 
@@ -292,3 +295,33 @@ async def test_preview(reader, body, content_type, expected):
         await reader.preview(body, content_type, Reading(rules=LOOPFOUR, max_bytes=2**24), SCRUBBER, 8)
         == expected
     )
+
+
+async def test_a_refusal_does_not_name_a_secret_echoed_in_the_label(read):
+    error = await failure(
+        read(b"a", "text/plain; charset=Token-ABCDEF", scrubber=PlainScrubber("Token-ABCDEF"))
+    )
+    assert "charset redacted" in error.message
+
+
+@pytest.mark.parametrize(
+    ("secret", "echo"),
+    [(SECRET, "".join(f"\\u{ord(character):04x}" for character in SECRET)), (LONG_TOKEN, LONG_TOKEN)],
+    ids=["escaped key", "long token"],
+)
+async def test_with_the_gateways_own_redactor(read, reader, secret, echo):
+    redactor = Redactor([secret])
+    rows = [f'"{"." * 9000}{echo}"'] * 40
+    result = await read(f"[{','.join(rows)}]", JSON, scrubber=redactor)
+    assert result["value"] == ["." * 9000 + "REDACTED"] * 40
+    reading = Reading(rules=RELAY, max_bytes=2**24, keep_bytes=65536)
+    assert await reader.preview(b"." * 66_000, TEXT, reading, redactor, 65536) == "." * 65536
+
+
+@pytest.mark.parametrize("count", [1, 5000])
+async def test_a_request_body_is_encoded_alike_at_any_size(reader, count):
+    body = msgspec.Raw(json.dumps({"r": {"a": ["é&"] * count}}).encode())
+    assert await reader.encode_body("xml", body) == encode_body("xml", body)
+    with pytest.raises(InvalidStepError) as caught:
+        await reader.encode_body("xml", msgspec.Raw(bytes(body).replace(b'"a"', b'"<"')))
+    assert [(fault.field, fault.code) for fault in caught.value.faults] == [("body", "invalid_value")]
