@@ -1,0 +1,237 @@
+"""The operation journal: a write is recorded before it is sent, and a repeat gets the first one's result.
+
+Invariants:
+- `perform` runs only under a claim that the store has confirmed.
+- A claim reads as `unknown` until its holder says otherwise, so no crash can permit a second send.
+- Whether to send never depends on the stored result, which may not have fitted or may no longer open.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gateway.model.errors import Delivery, ProblemError, invalid
+from gateway.model.values import encode
+from gateway.state.entry import Entry, Operation, check_value, claimed, may_perform, unsent
+from gateway.state.lease import Lease, Timing, Watch
+from gateway.state.link import Link
+from gateway.state.record import UnreadableError, decode, key_of
+from gateway.state.store import Change, NoRoomError, Seen, StoreError
+
+if TYPE_CHECKING:
+    from gateway.state.sealing import Sealer
+
+__all__ = ["Journal", "Lost", "Operation", "Outcome", "Replay", "Unknown"]
+
+log = logging.getLogger(__name__)
+
+_KIND = "journal"
+_ENTRY_SECONDS = 24 * 3600
+_MAX_RESULT_BYTES = 64 << 20
+_STORE_RESULT_SECONDS = 0.25  # how long a finished step waits for its result to be stored
+
+
+class Outcome(Struct, frozen=True, kw_only=True):
+    result: bytes
+    ok: bool
+    delivery: Delivery
+
+
+class Replay(Struct, frozen=True):
+    outcome: Outcome
+
+
+class Lost(Struct, frozen=True, kw_only=True):
+    """The operation was begun, by `request_id`, and there is no result to give.
+
+    `delivery` is `unknown` if its holder died, and may be `answered` if only the result is missing.
+    """
+
+    request_id: str
+    delivery: Delivery
+    message: str
+
+
+class Unknown(Struct, frozen=True, kw_only=True):
+    """An operation that may or may not have been carried out."""
+
+    caller: str
+    operation_id: str
+    step_id: str | None
+    request_id: str
+    method: str
+    origin: str
+    since: datetime
+
+
+class Journal:
+    def __init__(self, link: Link, timing: Timing, sealer: "Sealer | None") -> None:
+        self._link = link
+        self._timing = timing
+        self._sealer = sealer
+
+    async def run(
+        self, operation: Operation, perform: Callable[[], Awaitable[Outcome]]
+    ) -> Outcome | Replay | Lost:
+        """A ProblemError means that this submission sent nothing."""
+        key = key_of(_KIND, operation.caller, operation.operation_id, operation.step_id)
+        with _refusing():
+            turn = await self._take_turn(key, operation)
+        if not isinstance(turn, tuple):
+            return turn
+        lease, claim, earlier = turn
+        try:
+            outcome = await perform()
+        except BaseException as error:
+            lease.release(encode(replace(claim, held=False)))
+            if not isinstance(error, Exception):
+                raise
+            log.error("Request %s ended with an unexpected %s.", claim.request_id, type(error).__name__)
+            return _lost(claim)
+
+        if outcome.delivery is Delivery.NOT_SENT:
+            stored = lease.release(encode(unsent(claim, earlier)))
+        else:
+            ended = replace(
+                claim, held=False, ok=outcome.ok, delivery=outcome.delivery, result_of=claim.token
+            )
+            stored = lease.release(encode(ended), self._pack(key, operation, claim.token, outcome.result))
+        if self._link.reachable and not stored.done():
+            await asyncio.wait([stored], timeout=_STORE_RESULT_SECONDS)
+
+        if outcome.delivery is Delivery.NOT_SENT and earlier and earlier.delivery is not Delivery.NOT_SENT:
+            # To answer `not_sent` would hide that an earlier submission may have arrived.
+            with _refusing():
+                return self._recall(key, operation, earlier, await self._link.read(key, attachment=True))
+        return outcome
+
+    async def unknown(self) -> list[Unknown]:
+        """Oldest first. Writes that are still under way are left out."""
+        found: dict[str, Unknown] = {}
+        cursor = ""
+        with _refusing():
+            while True:
+                page, cursor = await self._link.scan(f"{_KIND}:", cursor)
+                for key, seen in page.items():
+                    if entry := self._if_unknown(seen):
+                        found[key] = _for_operators(entry, seen)
+                if not cursor:
+                    return sorted(found.values(), key=lambda unknown: unknown.since)
+
+    async def release(self, caller: str, operation_id: str, step_id: str | None) -> bool:
+        """Forgets an operation, so that its next submission is sent. False unless it is `unknown`."""
+        key = key_of(_KIND, caller, operation_id, step_id)
+        watch = Watch(self._timing)
+        with _refusing():
+            while entry := self._if_unknown(seen := await self._link.read(key)):
+                if not entry.held or watch.holder_is_dead(seen):
+                    idle = self._timing.lease if entry.held else 0
+                    change = Change(key=key, expected=seen.value, value=None, ttl=None, if_idle=idle)
+                    return (await self._link.swap(change)).value is None
+                await watch.wait()
+        return False
+
+    async def _take_turn(
+        self, key: str, operation: Operation
+    ) -> tuple[Lease, Entry, Entry | None] | Replay | Lost:
+        check = check_value(operation, key)
+        watch = Watch(self._timing)
+        # Most operations are new, so claim without looking. While the store is down, look first: a failed
+        # read leaves nothing to take back.
+        seen = Seen(now=0) if self._link.reachable else await self._link.read(key)
+        while True:
+            earlier = None if seen.value is None else decode(seen.value, Entry)
+            if earlier and earlier.check != check:
+                raise invalid(
+                    "operation_id",
+                    "operation_reused",
+                    "This operation_id and step id were already used for another request. Use a new operation_id.",
+                )
+            if earlier and earlier.held and not watch.holder_is_dead(seen):
+                await watch.wait()
+                seen = await self._link.read(key)
+            elif earlier and not may_perform(earlier, operation):
+                before, seen = seen, await self._link.read(key, attachment=True)
+                if seen.value == before.value:
+                    return self._recall(key, operation, earlier, seen)
+            else:
+                claim = claimed(operation, check, earlier)
+                lease = self._lease(key, seen, claim, earlier)
+                if (instead := await lease.acquire()) is None:
+                    return lease, claim, earlier
+                seen = instead
+
+    def _lease(self, key: str, seen: Seen, claim: Entry, earlier: Entry | None) -> Lease:
+        change = Change(
+            key=key,
+            expected=seen.value,
+            value=encode(claim),
+            ttl=_ENTRY_SECONDS,
+            if_idle=self._timing.lease if earlier and earlier.held else 0,
+            if_room=earlier is None,
+        )
+        return Lease(self._link, self._timing, change, lambda: encode(unsent(claim, earlier)))
+
+    def _pack(self, key: str, operation: Operation, token: str, result: bytes) -> bytes | None:
+        if len(result) > _MAX_RESULT_BYTES:
+            return None
+        # The token shows whose result this is: an earlier one stays attached if a later one does not fit.
+        packed = token.encode() + result
+        return self._sealer.seal(packed, operation.fingerprint, key) if self._sealer else packed
+
+    def _recall(self, key: str, operation: Operation, entry: Entry, seen: Seen) -> Replay | Lost:
+        packed = seen.attachment
+        if packed and self._sealer:
+            packed = self._sealer.unseal(packed, operation.fingerprint, key)
+        if not (packed and entry.result_of and packed.startswith(entry.result_of.encode())):
+            return _lost(entry)
+        return Replay(Outcome(result=packed[len(entry.result_of) :], ok=entry.ok, delivery=entry.delivery))
+
+    def _if_unknown(self, seen: Seen) -> Entry | None:
+        if seen.value is None:
+            return None
+        entry = decode(seen.value, Entry)
+        under_way = entry.held and seen.idle < self._timing.lease
+        return entry if entry.delivery is Delivery.UNKNOWN and not under_way else None
+
+
+def _lost(entry: Entry) -> Lost:
+    if entry.result_of is None:
+        story = "was interrupted, and may have been carried out"
+    else:
+        ending = (
+            "succeeded" if entry.ok else "failed" if entry.delivery is Delivery.ANSWERED else "got no answer"
+        )
+        story = f"{ending}, but its result did not fit in the state store or was stored under another key"
+    message = f"Request {entry.request_id} for this operation {story}. It was not sent again."
+    return Lost(request_id=entry.request_id, delivery=entry.delivery, message=message)
+
+
+def _for_operators(entry: Entry, seen: Seen) -> Unknown:
+    return Unknown(
+        caller=entry.caller,
+        operation_id=entry.operation_id,
+        step_id=entry.step_id,
+        request_id=entry.request_id,
+        method=entry.method,
+        origin=entry.origin,
+        since=datetime.now(UTC) - timedelta(seconds=seen.idle),
+    )
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except NoRoomError as error:
+        raise ProblemError(503, "state_full", f"{error} Nothing was sent.") from None
+    except StoreError as error:
+        unreadable = isinstance(error, UnreadableError)
+        fault = "holds an entry that this release cannot read" if unreadable else "is unreachable"
+        raise ProblemError(503, "state_unavailable", f"The state store {fault}. Nothing was sent.") from None
