@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 from msgspec import Meta, Struct
 
-from gateway.policy.secrets import SecretRef
+from gateway.policy.secrets import Secret, refuse_clear
 from gateway.policy.section import Count, Section
 
 _USES_TLS = {"redis": False, "valkey": False, "rediss": True, "valkeys": True}
@@ -25,13 +25,14 @@ class Server(Struct, frozen=True, kw_only=True):
 
 class StateSpec(Section, frozen=True, kw_only=True):
     url: str | None = None
-    password: SecretRef | None = None
-    key: SecretRef | None = None
+    password: Secret | None = None
+    key: Secret | None = None
     ca_file: Path | None = None
     max_entries: Count | None = None
     max_bytes: Annotated[int, Meta(ge=65_536)] | None = None
 
     def __post_init__(self) -> None:
+        refuse_clear([("password", self.password), ("key", self.key)])
         place = self.place
         server = place if isinstance(place, Server) else None
         if self.password is not None and server is None:

@@ -38,7 +38,7 @@ class Entry(Record, frozen=True, kw_only=True):
 
 
 def check_value(operation: Operation, key: str) -> bytes:
-    """Tells one request from another. It leaves out the policy's key, so that changing that forgets nothing."""
+    """Tells one request from another. It leaves out the policy's key, which may change."""
     return hmac.digest(operation.fingerprint, b"check " + key.encode(), "sha256")
 
 

@@ -151,7 +151,7 @@ class Journal:
                 raise invalid(
                     "operation_id",
                     "operation_reused",
-                    "This operation_id and step id were already used for another request. Use a new operation_id.",
+                    "This operation_id and step id were used for another request. Use a new operation_id.",
                 )
             if earlier and earlier.held and not watch.holder_is_dead(seen):
                 await watch.wait()

@@ -1,4 +1,4 @@
-"""A store as its users see it: every call has a time limit, and after a failure it is probed until it works."""
+"""A store as its users see it: calls have time limits, and after a failure it is probed until it works."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""The back end for one pod with a volume. Calls run on one thread; those that wait together share an fsync."""
+"""The back end for one pod with a volume. Calls run on one thread, and share an fsync when they can."""
 
 import asyncio
 import os
@@ -36,7 +36,8 @@ COMMIT;
 _WRITE = """
 INSERT INTO records VALUES (:key, :value, :now, :now + :ttl,
     length(:value) + coalesce(:attached, (SELECT length(data) FROM attachments WHERE key = :key), 0))
-ON CONFLICT (key) DO UPDATE SET value = :value, written = :now, expires = excluded.expires, size = excluded.size
+ON CONFLICT (key) DO UPDATE
+    SET value = :value, written = :now, expires = excluded.expires, size = excluded.size
 """
 _LIVE = "(expires IS NULL OR expires > ?)"
 
@@ -96,8 +97,12 @@ class SqliteStore:
         version = database.execute("PRAGMA user_version").fetchone()[0]
         if version > _VERSION:
             raise StoreError("written by a later release")
+        # Of two that open a new file together, one fails to switch it to WAL, without waiting. The other
+        # switches it for both, and EXTRA is as durable with a rollback journal as FULL is with WAL.
+        with suppress(sqlite3.OperationalError):
+            database.execute("PRAGMA journal_mode = WAL")
         database.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;"
+            "PRAGMA synchronous = EXTRA; PRAGMA fullfsync = ON;"
             "PRAGMA foreign_keys = ON; PRAGMA journal_size_limit = 8388608;"
         )
         if version < _VERSION:

@@ -12,6 +12,7 @@ from redis import exceptions
 from redis.asyncio import BlockingConnectionPool, Connection, Redis, SSLConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
+from redis.utils import str_if_bytes
 
 from gateway.policy.state import Server
 from gateway.state.store import Change, NoRoomError, Seen, StoreError
@@ -106,7 +107,7 @@ class ValkeyStore:
         with _translated():
             following, keys = await self._client.scan(int(cursor or 0), f"{_NAMESPACE}{prefix}*", 1000)
             records = await self._read(keys, [0])
-        names = (key.decode().removeprefix(_NAMESPACE) for key in keys)
+        names = (str_if_bytes(key).removeprefix(_NAMESPACE) for key in keys)
         page = {name: _seen(*record) for name, record in zip(names, records, strict=True) if record[1]}
         return page, str(following or "")
 

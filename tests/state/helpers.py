@@ -1,0 +1,88 @@
+import asyncio
+import hashlib
+
+import pytest
+
+from gateway.model.errors import Delivery
+from gateway.state.journal import Operation, Outcome
+from gateway.state.lease import Timing
+from gateway.state.store import StoreError
+
+QUICK = Timing(heartbeat=0.05, lease=0.5)
+DONE = Outcome(result=b'{"receipt":"r-4711"}', ok=True, delivery=Delivery.ANSWERED)
+FAILED = Outcome(result=b'{"status":503}', ok=False, delivery=Delivery.ANSWERED)
+TIMED_OUT = Outcome(result=b'{"code":"timeout"}', ok=False, delivery=Delivery.UNKNOWN)
+NOT_SENT = Outcome(result=b'{"code":"connect_failed"}', ok=False, delivery=Delivery.NOT_SENT)
+
+
+def operation(operation_id="pay-1", request=b"pay 5", **changes):
+    fields = {
+        "caller": "acme",
+        "step_id": "charge",
+        "idempotent": False,
+        "request_id": "R1",
+        "method": "POST",
+        "origin": "https://api.example.com",
+    }
+    fingerprint = hashlib.sha256(request).digest()
+    return Operation(operation_id=operation_id, fingerprint=fingerprint, **fields | changes)
+
+
+class Write:
+    """A `perform` that counts its calls. If `held`, it goes on until `finish` is set."""
+
+    def __init__(self, outcome=DONE, held=False):
+        self.outcome = outcome
+        self.calls = 0
+        self.started = asyncio.Event()
+        self.finish = asyncio.Event()
+        if not held:
+            self.finish.set()
+
+    async def __call__(self):
+        self.calls += 1
+        self.started.set()
+        await self.finish.wait()
+        return self.outcome
+
+
+async def begin(pod, op, outcome=DONE):
+    """Starts a write and leaves it under way."""
+    write = Write(outcome, held=True)
+    task = asyncio.create_task(pod.journal.run(op, write))
+    await asyncio.wait_for(write.started.wait(), 10)
+    return write, task
+
+
+async def until(condition):
+    for _ in range(1000):
+        if condition():
+            return
+        await asyncio.sleep(0.01)
+    raise AssertionError("the condition never held")
+
+
+class Wire:
+    """One pod's way to a real store, which a test can cut, or `tamper` with for the next swap."""
+
+    def __init__(self, store):
+        self.store = store
+        self.cut = False
+        self.tamper = None
+        self.calls = 0
+
+    def __getattr__(self, name):
+        async def call(*arguments, **options):
+            self.calls += 1
+            if self.cut and name != "close":
+                raise StoreError("cut")
+            if name == "swap" and self.tamper:
+                tamper, self.tamper = self.tamper, None
+                return await tamper(*arguments)
+            return await getattr(self.store, name)(*arguments, **options)
+
+        return call
+
+
+def only(*kinds):
+    return pytest.mark.parametrize("fleet", kinds, indirect=True)
