@@ -89,7 +89,8 @@ class ProblemError(Exception):
 
 class InvalidStepError(ProblemError):
     def __init__(self, faults: Sequence[Fault]) -> None:
-        super().__init__(422, "invalid", "The step is invalid. Nothing was sent.")
+        status = 413 if all(fault.code == "too_large" for fault in faults) else 422
+        super().__init__(status, "invalid", "The step is invalid. Nothing was sent.")
         self.faults = faults
 
 

@@ -1,0 +1,35 @@
+"""A checked policy, ready to decide."""
+
+from pathlib import Path
+
+from gateway.model.url import Origin
+from gateway.policy.credentials import CredentialSpec
+from gateway.policy.headers import HeaderRules
+from gateway.policy.profiles import ProfileChanges, shipped_profiles
+from gateway.policy.rules import Rulebook
+from gateway.policy.schema import PolicyFile
+
+
+class Policy:
+    def __init__(self, file: PolicyFile, digest: str, folder: Path) -> None:
+        self.file = file
+        self.digest = digest
+        self.folder = folder
+        self.rules = Rulebook(file.rules, file.default_action, file.observe)
+        self.headers = HeaderRules(file.headers.strip)
+        self.profiles = {
+            name: changes.applied_to(profile)
+            for name, profile in shipped_profiles().items()
+            if (changes := file.profiles.get(name, ProfileChanges())).enabled
+        }
+        # Room for the largest body as base64 or escaped JSON, and for the step around it.
+        largest_body = max((profile.max_request_bytes for profile in self.profiles.values()), default=0)
+        self.max_step_bytes = min(largest_body * 3 // 2 + 2 * 2**20, file.limits.max_buffered_bytes)
+
+    def credential_for(self, credential_id: str, caller: str, origin: Origin | None) -> CredentialSpec | None:
+        """The credential, if it exists, is the caller's, and may go to `origin` (None: not known yet)."""
+        spec = self.file.credentials.get(credential_id)
+        holder = self.file.callers.get(caller)
+        if spec is None or (holder is not None and not holder.may_use(credential_id)):
+            return None
+        return spec if origin is None or spec.covers(origin) else None

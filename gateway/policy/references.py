@@ -1,0 +1,41 @@
+"""Checks that a policy's sections agree with each other. A misspelt name must not quietly match nothing."""
+
+from collections.abc import Collection, Iterator
+
+from gateway.model.diagnosis import Flaw, Location, nearest_name, unknown_key
+from gateway.policy.callers import cross_check
+from gateway.policy.profiles import shipped_profiles
+from gateway.policy.rules import DEFAULT_RULE
+from gateway.policy.schema import ANONYMOUS, PolicyFile
+
+_MOST_NAMES_SEARCHED = 200
+
+
+def broken_references(file: PolicyFile) -> Iterator[Flaw]:
+    for location, message in cross_check(file.credentials, file.callers, file.secrets, file.kubernetes):
+        yield Flaw(location, "invalid_value", message)
+    for name in file.profiles.keys() - shipped_profiles().keys():
+        yield unknown_key(("profiles",), name, shipped_profiles())
+    callers = file.callers.keys() or {ANONYMOUS}
+    for index, exception in enumerate(file.network.private_exceptions):
+        for caller in exception.callers or ():
+            yield from _named(caller, callers, "caller", ("network", "private_exceptions", index, "callers"))
+    for index, test in enumerate(file.tests):
+        yield from _named(test.caller, callers, "caller", ("tests", index, "caller"))
+    rule_names = {DEFAULT_RULE}
+    for index, rule in enumerate(file.rules):
+        if rule.name in rule_names:
+            yield Flaw(
+                ("rules", index, "name"), "invalid_value", "This name is taken. Give the rule its own."
+            )
+        rule_names.add(rule.name)
+        for caller in rule.callers or ():
+            yield from _named(caller, callers, "caller", ("rules", index, "callers"))
+        if rule.credential:
+            yield from _named(rule.credential, file.credentials, "credential", ("rules", index, "credential"))
+
+
+def _named(name: str, known: Collection[str], what: str, at: Location) -> Iterator[Flaw]:
+    if name not in known:
+        advice = nearest_name(name, known) if len(known) <= _MOST_NAMES_SEARCHED else ""
+        yield Flaw(at, "invalid_value", f"No {what} is named {name}.{advice or f' Name one from {what}s.'}")

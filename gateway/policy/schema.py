@@ -1,0 +1,90 @@
+"""The policy file's top level, and its smaller sections."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta, field
+
+from gateway.model.url import Url, parse_url
+from gateway.policy.callers import CallerSpec, KubernetesSpec
+from gateway.policy.credentials import AnyCredential
+from gateway.policy.network import Network
+from gateway.policy.profiles import ProfileChanges
+from gateway.policy.rules import Action, Method, Rule
+from gateway.policy.secrets import SecretSources
+from gateway.policy.section import Count, Section
+from gateway.policy.state import StateSpec
+
+ANONYMOUS = "anonymous"
+
+
+class HeaderSettings(Section, frozen=True, kw_only=True):
+    strip: tuple[str, ...] = ()
+
+
+class Files(Section, frozen=True, kw_only=True):
+    root: Path | None = None
+    max_bytes: Count = 2**30
+
+
+class Proxy(Section, frozen=True, kw_only=True):
+    ca_dir: Path | None = None
+
+
+class DoorTls(Section, frozen=True, kw_only=True):
+    cert_file: Path
+    key_file: Path
+
+
+class Audit(Section, frozen=True, kw_only=True):
+    paths: bool = False
+
+
+class Traces(Section, frozen=True, kw_only=True):
+    endpoint: Annotated[str, Meta(pattern=r"^https?://[^@\s]+$")]
+    sample_ratio: Annotated[float, Meta(ge=0, le=1)] = 1
+
+
+class Limits(Section, frozen=True, kw_only=True):
+    max_in_flight: Count = 10_000
+    max_buffered_bytes: Annotated[int, Meta(ge=2**20)] = 128 * 2**20
+
+
+class TestUrl:
+    def __init__(self, text: str) -> None:
+        self.url: Url = parse_url(text)
+
+
+class PolicyTest(Section, frozen=True, kw_only=True):
+    """A request and the decision that the policy must reach. `stepguard check` runs these."""
+
+    name: str | None = None
+    caller: str = ANONYMOUS
+    method: Method | None = None
+    url: TestUrl
+    credential: str | None = None
+    expect: Action
+    rule: str | None = None
+
+
+class PolicyFile(Section, frozen=True, kw_only=True):
+    version: Literal[1]
+    network: Network = Network()
+    headers: HeaderSettings = HeaderSettings()
+    credentials: dict[str, AnyCredential] = field(default_factory=dict)
+    secrets: SecretSources = field(default_factory=SecretSources)
+    callers: dict[str, CallerSpec] = field(default_factory=dict)
+    kubernetes: KubernetesSpec | None = None
+    default_action: Action = "allow"
+    observe: bool = False
+    rules: tuple[Rule, ...] = ()
+    tests: tuple[PolicyTest, ...] = ()
+    profiles: dict[str, ProfileChanges] = field(default_factory=dict)
+    files: Files = Files()
+    proxy: Proxy = Proxy()
+    state: StateSpec = field(default_factory=StateSpec)
+    tls: DoorTls | None = None
+    audit: Audit = Audit()
+    traces: Traces | None = None
+    limits: Limits = Limits()
+    drain_seconds: Annotated[float, Meta(ge=0, le=3600)] = 25
