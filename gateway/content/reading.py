@@ -8,6 +8,7 @@ from gateway.content.media import FORM, PDF, MediaType
 
 ResponseFormat = Literal["auto", "json", "form", "xml", "csv", "text", "pdf", "binary"]
 
+_LONGEST_CHARACTER = 8
 _CSV_TYPES = ("text/csv", "application/csv", "text/tab-separated-values")
 
 
@@ -42,6 +43,14 @@ class Reading(Struct, frozen=True, kw_only=True):
     xml_lists: tuple[str, ...] = ()
     output_mapping: dict[str, str] | None = None
     success_when: str | None = None
+
+    def bytes_needed(self, scrubber: Scrubber | None) -> int | None:
+        """How much of the body's start must be held in order to read it; None for all of it."""
+        is_parsed_whole = self.output_mapping is not None or self.success_when is not None
+        if self.keep_bytes is None or is_parsed_whole or self.format not in ("auto", "text"):
+            return None
+        # Enough more to see all of a secret or a character that straddles the cut.
+        return self.keep_bytes + (scrubber.reach if scrubber else 0) + _LONGEST_CHARACTER
 
 
 class Parsed(Struct, gc=False):

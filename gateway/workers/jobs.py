@@ -1,6 +1,6 @@
 """The work that may need a process. A job turns bytes into a list of byte strings, or raises StepError."""
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from gateway.content.csv import read_csv
 from gateway.content.form import read_form
@@ -8,10 +8,8 @@ from gateway.content.json import json_value
 from gateway.content.limits import Budget, not_parsed
 from gateway.content.mapping import apply_mapping, are_lookups
 from gateway.content.pdf import read_pdf
-from gateway.content.request import BodyFormat, encode_body
 from gateway.content.text import to_utf8
 from gateway.content.xml import read_xml
-from gateway.model.errors import InvalidStepError
 from gateway.model.values import encode
 
 # The sizes that take a few milliseconds at worst: in one pass of C, and in a loop of Python.
@@ -119,28 +117,4 @@ class Map(Job, frozen=True):
         return [mapped, encode(succeeded)]
 
 
-class EncodeBody(_Loop, frozen=True):
-    """Gives the faults, if any, the request's body and its label."""
-
-    format: BodyFormat
-
-    def run(self, data: bytes) -> list[bytes]:
-        try:
-            body = encode_body(self.format, Raw(data))
-        except InvalidStepError as error:
-            return [encode(error.faults), b"", b""]
-        return [b"", body.data, body.content_type.encode()]
-
-
-AnyJob = (
-    EncodeBody
-    | Decode
-    | QuoteText
-    | QuoteBytes
-    | CheckJson
-    | ParseForm
-    | ParseXml
-    | ParseCsv
-    | ParsePdf
-    | Map
-)
+AnyJob = Decode | QuoteText | QuoteBytes | CheckJson | ParseForm | ParseXml | ParseCsv | ParsePdf | Map

@@ -1,18 +1,15 @@
 """Reads response bodies, encodes large request bodies, and decides where each job runs."""
 
-import msgspec
-from msgspec import Raw
 from msgspec.structs import replace
 
 from gateway.content.json import json_value
 from gateway.content.media import MediaType, parse_media_type
 from gateway.content.reading import Parsed, Reading, Scrubber, choose_format
-from gateway.content.request import Body, BodyFormat
 from gateway.content.text import UTF_8
-from gateway.model.errors import Code, Fault, InvalidStepError, StepError, invalid
+from gateway.model.errors import Code, StepError
 from gateway.workers import jobs
 from gateway.workers.pipeline import Pipeline
-from gateway.workers.pool import Pool, WorkerLostError
+from gateway.workers.pool import Pool
 from gateway.workers.scrubbing import SLICE
 
 _QUICK_OUTPUT = 2**20
@@ -45,9 +42,8 @@ class BodyReader:
         chosen = choose_format(media, reading)
         if chosen == "json" and not more and (parsed := _plain_json(body, media, reading, scrubber)):
             return parsed
-        if (
-            scrubber is not None
-        ):  # a refusal names the type in lower case, where no later search would find an echo
+        if scrubber is not None:
+            # A refusal names the type in lower case, where no later search would find an echo.
             media = parse_media_type(scrubber.scrub(content_type.encode(errors="replace")).decode())
         return await Pipeline(self._run, media, reading, scrubber, more).read(body, chosen)
 
@@ -72,16 +68,6 @@ class BodyReader:
         except StepError:
             return ""
         return "" if text is None else text.decode()[:characters]
-
-    async def encode_body(self, body_format: BodyFormat, body: Raw) -> Body:
-        """`request.encode_body`, in a worker if it would hold the event loop."""
-        try:
-            fault, data, label = await self._run(jobs.EncodeBody(body_format), bytes(body))
-        except WorkerLostError:
-            raise invalid("body", "too_large", "The body is too large to encode. Send it as text.") from None
-        if fault:
-            raise InvalidStepError(msgspec.json.decode(fault, type=list[Fault]))
-        return Body(data, label.decode())
 
     async def _run(self, job: jobs.Job, data: bytes) -> list[bytes]:
         if job.is_quick(len(data)):

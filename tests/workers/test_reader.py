@@ -7,9 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.content.reading import Reading
-from gateway.content.request import encode_body
 from gateway.credentials.redaction import Redactor
-from gateway.model.errors import InvalidStepError, StepError
+from gateway.model.errors import StepError
 from gateway.workers.reader import BodyReader
 from tests.support.bodies import FLOWRUNNER, LOOPFOUR, RELAY, STRICT, PlainScrubber, page_of, pdf_of
 
@@ -316,12 +315,3 @@ async def test_with_the_gateways_own_redactor(read, reader, secret, echo):
     assert result["value"] == ["." * 9000 + "REDACTED"] * 40
     reading = Reading(rules=RELAY, max_bytes=2**24, keep_bytes=65536)
     assert await reader.preview(b"." * 66_000, TEXT, reading, redactor, 65536) == "." * 65536
-
-
-@pytest.mark.parametrize("count", [1, 5000])
-async def test_a_request_body_is_encoded_alike_at_any_size(reader, count):
-    body = msgspec.Raw(json.dumps({"r": {"a": ["é&"] * count}}).encode())
-    assert await reader.encode_body("xml", body) == encode_body("xml", body)
-    with pytest.raises(InvalidStepError) as caught:
-        await reader.encode_body("xml", msgspec.Raw(bytes(body).replace(b'"a"', b'"<"')))
-    assert [(fault.field, fault.code) for fault in caught.value.faults] == [("body", "invalid_value")]

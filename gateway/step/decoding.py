@@ -1,0 +1,104 @@
+"""From JSON to the descriptor's types: at full speed when all is well, and naming every fault when not."""
+
+from codecs import BOM_UTF8
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from gateway.model.diagnosis import diagnose, unknown_key
+from gateway.model.errors import ProblemError, invalid
+from gateway.model.values import decode_exact, encode, keep_digits
+from gateway.step.faults import Faults
+
+type Members = dict[str, Raw]
+
+REPEATED_KEY = "A key is given twice. Remove one; to repeat a name, give it a list of values."
+
+_decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
+_decode_plain = msgspec.json.Decoder(float_hook=float).decode
+_skim = msgspec.json.Decoder(Raw).decode
+
+
+def utf8_document(data: bytes) -> bytes:
+    """msgspec does not look inside the parts that it passes through."""
+    if data.isascii():
+        return data
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        raise ProblemError(400, "not_json", "The request is not UTF-8, so it is not JSON.") from None
+    return data.removeprefix(BOM_UTF8)
+
+
+def check_syntax(data: bytes) -> None:
+    try:
+        _skim(data)
+    except msgspec.DecodeError as error:
+        place = str(error).partition(" (byte ")[2].removesuffix(")")
+        where = f"it goes wrong at byte {place}" if place.isdigit() else "it is empty or ends too soon"
+        raise ProblemError(400, "not_json", f"The request is not JSON: {where}.") from None
+
+
+def members_of(data: bytes, field: str, faults: Faults) -> Members:
+    check_syntax(data)
+    try:
+        members = _decode_members(data)
+    except msgspec.DecodeError:
+        raise invalid(field, "invalid_value", "Expected an object.") from None
+    if _lost_a_key(data, members):
+        faults.add(field, "repeated_key", REPEATED_KEY)
+    return members
+
+
+def has_repeated_key(data: bytes) -> bool:
+    return _lost_a_key(data, decode_exact(data))
+
+
+def _lost_a_key(data: bytes, decoded: object) -> bool:
+    """msgspec quietly keeps the last of two equal keys. Each key that it drops takes a colon along."""
+    return encode(decoded).count(b":") < data.count(b":")
+
+
+class Decoder[T: Struct]:
+    def __init__(self, kind: type[T], field: str) -> None:
+        self._decode = msgspec.json.Decoder(kind, float_hook=keep_digits).decode
+        self._field = field
+        self._fields = {each.name: each for each in msgspec.structs.fields(kind)}
+
+    def decode(self, data: bytes, faults: Faults) -> T:
+        """Faulty members are noted and left out, so that the checks which follow can still run."""
+        try:
+            value = self._decode(data)
+            if not _lost_a_key(data, value):
+                return value
+        except msgspec.DecodeError:
+            pass
+        members = members_of(data, self._field, faults)
+        sound: dict[str, Any] = {key: raw for key, raw in members.items() if self._is_sound(key, raw, faults)}
+        for name, field in self._fields.items():
+            if field.required and name not in members:
+                faults.add(name, "required", "This key is required.")
+            if field.required:
+                sound.setdefault(name, "")
+        try:
+            return self._decode(encode(sound))
+        except msgspec.ValidationError:
+            raise invalid(self._field, "invalid_value", "A number is out of range.") from None
+
+    def _is_sound(self, key: str, raw: Raw, faults: Faults) -> bool:
+        before = len(faults)
+        if key not in self._fields:
+            flaw = unknown_key((), key, self._fields)
+            faults.add(flaw.field, flaw.code, flaw.message)
+        elif not isinstance(self._fields[key].default, Raw):
+            try:
+                if has_repeated_key(bytes(raw)):
+                    faults.add(key, "repeated_key", REPEATED_KEY)
+                for flaw in diagnose(_decode_plain(raw), self._fields[key].type, at=(key,)):
+                    faults.add(flaw.field, flaw.code, flaw.message)
+            except msgspec.DecodeError:
+                faults.add(
+                    key, "invalid_value", "A number is too long, or text has half of a surrogate pair."
+                )
+        return len(faults) == before

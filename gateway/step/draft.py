@@ -1,0 +1,83 @@
+"""A step on its way to becoming a plan."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct
+
+from gateway.model.errors import invalid
+from gateway.model.values import as_text
+from gateway.policy.profiles import Profile
+from gateway.step.descriptor import Pairs, Parameters
+from gateway.step.faults import Faults, member
+from gateway.step.templates import Context, TemplateError, has_template, templated_name
+
+type Place = Callable[[str, Context], str]
+
+MOST_PAIRS = 10_000
+_ROW_KEYS = (("name", "value"), ("Key", "Value"), ("Name", "Value"), ("key", "value"))
+
+
+class Draft(Struct):
+    parameters: Parameters
+    profile: Profile
+    context: Context | None  # None: `{{` is plain text
+    faults: Faults
+
+    def render(self, place: Place, text: str, field: str) -> str:
+        if self.context is None or "{{" not in text:
+            return text
+        try:
+            return place(text, self.context)
+        except TemplateError as error:
+            raise invalid(field, error.code, str(error)) from None
+
+    def is_unrendered(self, text: str) -> bool:
+        return self.context is not None and not self.context.is_rendered and has_template(text)
+
+    def rendered_pairs(self, place: Place, pairs: Pairs, field: str) -> list[tuple[str, str]]:
+        listed = self.pairs(pairs, field)
+        if self.context is None:
+            return listed
+        return [(name, self.rendered_value(place, name, value, field)) for name, value in listed]
+
+    def rendered_value(self, place: Place, name: str, value: str, field: str) -> str:
+        return self.faults.attempt(self.render, place, value, member(field, name)) or ""
+
+    def pairs(self, pairs: Pairs, field: str) -> list[tuple[str, str]]:
+        """Names and unrendered values as text, in order. A null value leaves its name out."""
+        if not pairs:
+            return []
+        listed = []
+        for name, value in pairs.items() if isinstance(pairs, dict) else self._rows(pairs, field):
+            if self.context is not None and has_template(name):
+                self.faults.add(field, templated_name().code, str(templated_name()))
+            elif type(value) is str:
+                listed.append((name, value))
+            else:
+                listed += [(name, as_text(each)) for each in self._scalars(value, member(field, name))]
+        if len(listed) > MOST_PAIRS:
+            self.faults.add(field, "too_long", f"There may be {MOST_PAIRS:,} pairs at most.")
+            return []
+        return listed
+
+    def _scalars(self, value: Any, field: str) -> list[Any]:
+        values = value if isinstance(value, list) else [value]
+        if any(isinstance(each, (dict, list)) for each in values):
+            self.faults.add(
+                field, "invalid_value", "Expected text, a number, true, false or a list of those."
+            )
+            return []
+        return [each for each in values if each is not None]
+
+    def _rows(self, rows: list[dict[str, Any]], field: str) -> list[tuple[str, Any]]:
+        pairs = []
+        for index, row in enumerate(rows):
+            name, value = next(((row[n], row[v]) for n, v in _ROW_KEYS if row.keys() == {n, v}), (None, None))
+            if not isinstance(name, str):
+                self.faults.add(
+                    f"{field}[{index}]", "invalid_value", "Expected {name, value} or {Key, Value}."
+                )
+            elif name or value not in ("", None):  # editors' tables end with an empty row
+                pairs.append((name, value))
+        return pairs

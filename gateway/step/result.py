@@ -1,0 +1,124 @@
+"""What a runner gets back."""
+
+from collections.abc import Callable
+from functools import cache
+from http import HTTPStatus
+from operator import attrgetter
+from typing import Any, Literal
+
+from msgspec import UNSET, Struct, UnsetType
+
+from gateway.content.reading import Parsed
+from gateway.model.errors import Code, Delivery, Fault, InvalidStepError, ProblemError
+from gateway.policy.profiles import Profile
+
+type ErrorKind = Literal["configuration", "request_body", "transport", "response"]
+
+
+class SavedFile(Struct):
+    path: str
+    bytes: int
+    sha256: str
+
+
+class HttpFailure(Struct, omit_defaults=True):
+    kind: ErrorKind
+    status: int | None = None
+    body: Any = UNSET
+
+
+class Failure(Struct, omit_defaults=True):
+    code: Code
+    message: str
+    retryable: bool
+    status: int | None = None
+    retry_after_seconds: float | None = None
+    http: HttpFailure | None = None
+    body: str | None = None
+
+
+class AttemptSummary(Struct, omit_defaults=True):
+    duration_ms: float
+    status: int | None = None
+    error: Code | None = None
+
+
+class Result(Struct, omit_defaults=True, gc=False):
+    """The answer to every step that was taken, whether it succeeded or failed."""
+
+    ok: bool
+    request_id: str
+    delivery: Delivery
+    attempts: int
+    duration_ms: float
+    output: Any = UNSET
+    error: Failure | None = None
+    mapped: Any = UNSET
+    links: dict[str, str] | None = None
+    file: SavedFile | None = None
+    attempt_log: list[AttemptSummary] | None = None
+    stripped_headers: list[str] | None = None
+    redacted: bool = False
+    truncated: bool = False
+    replayed: bool = False
+
+
+class Problem(Struct, omit_defaults=True):
+    """RFC 9457. Nothing was sent."""
+
+    type: str
+    title: str
+    status: int
+    detail: str
+    code: str
+    request_id: str
+    errors: list[Fault] | None = None
+
+    @classmethod
+    def of(cls, error: ProblemError, request_id: str) -> "Problem":
+        faults = list(error.faults) if isinstance(error, InvalidStepError) else None
+        title = HTTPStatus(error.status).phrase
+        return cls("about:blank", title, error.status, error.detail, error.code, request_id, faults)
+
+
+class Facts(Struct, gc=False):
+    """What is known of an answer, already redacted. A profile's `output` picks from these by name."""
+
+    status: int
+    reason: str
+    headers: dict[str, str]
+    size: int
+    parsed: Parsed
+    duration_ms: float = 0
+
+    @property
+    def body(self) -> Any:
+        return self.parsed.value
+
+    @property
+    def is_success(self) -> bool:
+        return 200 <= self.status < 300
+
+    @property
+    def content_type(self) -> str:
+        return self.headers.get("content-type", "")
+
+    @property
+    def rows(self) -> Any:
+        return UNSET if self.parsed.row_count is UNSET else self.parsed.value
+
+    @property
+    def content_encoding(self) -> str | UnsetType:
+        return UNSET if self.parsed.content is UNSET else "base64"
+
+    def output(self, profile: Profile) -> Any:
+        if isinstance(profile.output, str):
+            return _getter(profile.output)(self)
+        return {
+            key: value for key, fact in profile.output.items() if (value := _getter(fact)(self)) is not UNSET
+        }
+
+
+@cache
+def _getter(fact: str) -> Callable[[Facts], Any]:
+    return attrgetter(fact)
