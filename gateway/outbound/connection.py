@@ -1,0 +1,101 @@
+"""One TLS connection, carrying one exchange at a time."""
+
+import asyncio
+import select
+import ssl
+
+from gateway.model.errors import Code, StepError
+from gateway.model.http import Request
+from gateway.outbound.framing import ResponseReader, request_head
+from gateway.outbound.pulled import PulledProtocol
+
+type PoolKey = tuple[str, ssl.SSLContext]
+
+_ONE_WRITE = 16 * 2**10  # a TLS record: up to here, copying the body is cheaper than a second write
+
+
+class Connection(PulledProtocol):
+    def __init__(self, ip: str, key: PoolKey) -> None:
+        super().__init__()
+        self.ip = ip
+        self.key = key
+        self.response = ResponseReader()
+        self.idle_since = 0.0
+        self._poll = select.poll()
+        self._failure: StepError | None = None
+
+    def send(self, request: Request, max_head_bytes: int) -> None:
+        """From this call on, the request may have been carried out."""
+        self.response.expect(request.method, max_head_bytes)
+        if len(request.body) <= _ONE_WRITE:
+            self._transport.write(request_head(request) + request.body)
+        else:
+            self._transport.writelines((request_head(request), request.body))
+
+    def progress(self) -> asyncio.Future[None]:
+        """Done when more of the response has arrived. Raises if no more will."""
+        if self._failure:
+            raise self._failure
+        self._read_on()
+        return self._change()
+
+    async def read(self) -> bytes:
+        """The next part of the body; empty at its end."""
+        response = self.response
+        while not response.chunks and not response.complete:
+            await self.progress()
+        data = b"".join(response.chunks)
+        response.chunks.clear()
+        return data
+
+    def make_idle(self) -> bool:
+        """Readies the connection for another exchange, if it is fit for one."""
+        # A server may answer before it has read the request; the rest must not precede the next one.
+        if self._is_closed or not self.response.keep_alive or self._transport.get_write_buffer_size():
+            return False
+        self.response.chunks.clear()
+        self._read_on()
+        return True
+
+    def is_quiet(self) -> bool:
+        """A socket that the peer has closed still accepts a write, so ask the kernel first."""
+        return not self._is_closed and not self._poll.poll(0)
+
+    def abort(self) -> None:
+        # Not close(): that would go on delivering a request that we have given up on.
+        self._is_closed = True
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._poll.register(transport.get_extra_info("socket").fileno(), select.POLLIN)
+
+    def data_received(self, data: bytes) -> None:
+        response = self.response
+        if response.complete:  # nobody asked for these bytes
+            self.abort()
+            return
+        try:
+            response.feed(data)
+        except StepError as error:
+            self._failure = error
+            self.abort()
+        self._arrived(len(data))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        cut_short = exc is not None or self._is_closed
+        self._is_closed = True
+        if not (self.response.complete or self._failure) and (cut_short or not self.response.finish()):
+            self._failure = _lost(exc)
+        self._wake()
+
+
+def _lost(error: Exception | None) -> StepError:
+    cause = str(error) if error else "closed by the server"
+    if isinstance(error, ssl.SSLError) and "ALERT" in (getattr(error, "reason", None) or ""):
+        # In TLS 1.3 a server's verdict on the client's certificate comes after the handshake.
+        message = "The server ended the TLS session. It may want a client certificate, or another one."
+        return StepError(Code.TLS_FAILED, message, cause=cause)
+    return StepError(
+        Code.CONNECTION_LOST, "The connection ended before the answer was complete.", cause=cause
+    )

@@ -1,0 +1,39 @@
+"""What a protocol needs so that a coroutine can pull from it: a wake-up, and a bound on what waits unread."""
+
+import asyncio
+from typing import cast
+
+_READ_AHEAD = 512 * 2**10
+
+
+class PulledProtocol(asyncio.Protocol):
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
+        self._unread = 0
+        self._is_closed = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def _change(self) -> asyncio.Future[None]:
+        """Done at the next `_wake`."""
+        self._waiter = self._loop.create_future()
+        return self._waiter
+
+    def _wake(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter is not None and not waiter.done():
+            waiter.set_result(None)
+
+    def _arrived(self, size: int) -> None:
+        self._unread += size
+        if self._unread > _READ_AHEAD and not self._is_closed:
+            self._transport.pause_reading()
+        self._wake()
+
+    def _read_on(self) -> None:
+        """All that has arrived has been taken."""
+        was_paused, self._unread = self._unread > _READ_AHEAD, 0
+        if was_paused and not self._is_closed:
+            self._transport.resume_reading()
