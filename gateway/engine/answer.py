@@ -1,0 +1,35 @@
+"""A provider's answer. Its head is redacted here, before anything else can see it."""
+
+from msgspec import Struct
+
+from gateway.credentials.redaction import Redactor
+from gateway.model.url import Url
+from gateway.outbound.framing import ResponseReader, header_map
+
+
+class Answer(Struct, gc=False):
+    url: Url
+    status: int
+    reason: str
+    headers: dict[str, str]
+    redacted: bool
+    body: bytes | None = None  # None unless it was wanted and has been read to its end
+    size: int = 0
+
+    @property
+    def is_success(self) -> bool:
+        return 200 <= self.status < 300
+
+
+def answer_from(response: ResponseReader, url: Url, redactor: Redactor | None) -> Answer:
+    """`redactor` is there if the step has a credential."""
+    fields, reason, headers = response.fields, response.reason, response.headers
+    if redactor is not None:
+        fields = redactor.scrub(fields)
+        reason = reason if reason == b"OK" else redactor.scrub(reason)
+    if fields is not response.fields or not fields.isascii():
+        headers = header_map(fields, "backslashreplace")
+    if redactor is not None and "set-cookie" in headers:  # a session is a credential too
+        headers = {name: value for name, value in headers.items() if name != "set-cookie"}
+    redacted = fields is not response.fields or reason is not response.reason
+    return Answer(url, response.status, reason.decode(errors="backslashreplace"), headers, redacted)

@@ -1,0 +1,60 @@
+"""Makes attempts until one settles the step."""
+
+from math import inf
+from random import random
+from time import monotonic, time
+
+from gateway.engine.answer import Answer
+from gateway.engine.call import Call
+from gateway.engine.retries import may_repeat, next_delay, retry_after
+from gateway.engine.visit import Visit
+from gateway.model.errors import Code, StepError
+from gateway.step.result import AttemptSummary
+from gateway.telemetry.record import elapsed_ms
+
+
+async def attempt_until_settled(visit: Visit, call: Call, log: list[AttemptSummary]) -> Answer:
+    """The whole, final answer. Raises if the step fails."""
+    plan, control, delivery = call.plan, visit.control, call.delivery
+    request = plan.request(visit.caller, visit.record.request_id)
+    began = first_began = monotonic()
+    step_ends = began + plan.timeout if plan.profile.timeout_covers == "step" else inf
+    window = plan.retry.window_seconds or inf
+    ends, token_renewals = min(step_ends, began + window), 0
+    while True:
+        failure = None
+        try:
+            deadline = min(began + plan.timeout, ends)
+            with control.until(deadline, plan.timeout if deadline == step_ends else deadline - began):
+                answer = await call.attempt(request)
+            if answer.is_success and not log:
+                return answer
+        except StepError as error:
+            failure = error
+            call.note_failure(error)
+        status = call.answer.status if call.answer else None
+        log.append(AttemptSummary(elapsed_ms(began), status, failure.code if failure else None))
+        # The status is judged before the body.
+        reason = _error_status(call) or failure
+        if reason is None:
+            return answer
+        ends = min(step_ends, (delivery.first_sent or first_began) + window)
+        if call.token_was_stale and not token_renewals:
+            delay: float | None = 0
+            token_renewals = 1
+        else:
+            delay = next_delay(plan, reason, call.attempts - token_renewals, ends - monotonic(), random())
+        if delay is None or not may_repeat(plan, delivery.was_sent) or not await control.pause(delay):
+            if outcome := reason if plan.fail_on_error_status else failure:
+                raise outcome
+            return answer
+        began = monotonic()
+
+
+def _error_status(call: Call) -> StepError | None:
+    answer = call.answer
+    if answer is None or answer.is_success:
+        return None
+    wait = retry_after(answer.headers.get("retry-after"), time())
+    message = f"The server answered with status {answer.status}."
+    return StepError(Code.ERROR_STATUS, message, status=answer.status, retry_after_seconds=wait)

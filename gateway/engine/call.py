@@ -1,0 +1,139 @@
+"""One attempt at a step's request: each hop authorised, given its credential, sent and read."""
+
+from time import monotonic
+
+from gateway.credentials.credential import Credential
+from gateway.credentials.redaction import Redactor
+from gateway.engine.answer import Answer, answer_from
+from gateway.engine.authorise import authorise
+from gateway.engine.delivery import DeliveryLog
+from gateway.engine.downloads import save_body
+from gateway.engine.intake import discard_body, read_body
+from gateway.engine.pacing import Pacer
+from gateway.engine.redirects import REDIRECTS, redirected
+from gateway.engine.side_requests import send_side_request
+from gateway.engine.visit import Visit
+from gateway.engine.volume import Download
+from gateway.model.errors import Code, StepError
+from gateway.model.http import Request, Response
+from gateway.outbound.connection import Connection
+from gateway.outbound.dial import dial
+from gateway.step.plan import Plan
+from gateway.telemetry.record import Hop, elapsed_ms
+
+# A runner may close its sending side as soon as it has written the step, and still be listening.
+_HALF_CLOSE_SECONDS = 1
+
+
+class Call:
+    __slots__ = (
+        *("_location", "_visit", "answer", "attempts", "credential", "delivery", "download", "hops", "plan"),
+        "token_was_stale",
+    )
+
+    def __init__(self, visit: Visit, plan: Plan) -> None:
+        self._visit = visit
+        self.plan = plan
+        self.credential: Credential | None = None
+        self.download: Download | None = None
+        self.delivery = DeliveryLog()
+        self.attempts = 0
+        self.answer: Answer | None = None  # the final answer of the last attempt, once its head has arrived
+        self.token_was_stale = False
+        self.hops: list[Hop] = []
+        self._location = ""
+
+    @property
+    def redactor(self) -> Redactor | None:
+        return None if self.credential is None else self.credential.redactor
+
+    async def attempt(self, request: Request) -> Answer:
+        self.attempts += 1
+        self.answer, self.token_was_stale = None, False
+        profile, credential = self.plan.profile, self.credential
+        for _ in range(profile.max_redirects + 1):
+            answer = await self._hop(request, credential)
+            if answer is self.answer:
+                return answer
+            previous, request = request, redirected(request, answer.status, self._location, self.credential)
+            if credential is not None and request.url.origin != previous.url.origin:
+                if profile.credential_leaving_origin == "refuse":
+                    raise StepError(Code.REDIRECT_REFUSED, "The redirect leaves the credential's origin.")
+                credential = None  # for good, even if a later hop comes back
+        raise StepError(Code.TOO_MANY_REDIRECTS, f"There were more than {profile.max_redirects} redirects.")
+
+    def note_failure(self, error: StepError) -> None:
+        if self.hops and self.hops[-1].attempt == self.attempts:
+            self.hops[-1].error, self.hops[-1].cause = error.code, error.cause
+
+    async def _hop(self, request: Request, credential: Credential | None) -> Answer:
+        visit, url, began = self._visit, request.url, monotonic()
+        hop = Hop(self.attempts, request.method, str(url.origin), elapsed_ms(visit.started))
+        self.hops.append(hop)
+        try:
+            rule, addresses = await authorise(visit.snapshot, visit.caller, url, hop, visit.record)
+            pacer = None
+            if rule is not None and rule.rate is not None:
+                pacer = Pacer(visit.gateway.state, rule, visit.caller, credential.id if credential else None)
+                await pacer.wait_for_turn(visit.control.deadline)
+                hop.start_ms, began = elapsed_ms(visit.started), monotonic()
+            if credential is not None:
+                hop.credential = credential.id
+                request = await credential.apply(request, self._send_side_request)
+                if self.plan.placeholder is not None:
+                    request = self.plan.placeholder.framed(request, credential.spec)
+            context = visit.snapshot.trust.context(credential.client_certificate if credential else None)
+            pool, is_write = visit.gateway.pool, request.method not in self.plan.profile.repeatable_methods
+            connection = pool.take(addresses, context, is_write) or await dial(addresses, context)
+            try:
+                answer = await self._exchange(connection, request, is_write, hop)
+            finally:
+                pool.release(connection)
+        finally:
+            hop.duration_ms = elapsed_ms(began)
+        if answer.status == 401 and credential is not None:
+            self.token_was_stale = credential.rejected(request)
+        if pacer is not None:
+            await pacer.hear(answer.status, answer.headers.get("retry-after"))
+        return answer
+
+    async def _exchange(self, connection: Connection, request: Request, is_write: bool, hop: Hop) -> Answer:
+        visit, response = self._visit, connection.response
+        if (
+            visit.control.hung_up
+            and not self.delivery.was_sent
+            and monotonic() - visit.started > _HALF_CLOSE_SECONDS
+        ):
+            raise StepError(Code.CALLER_GONE, "The runner hung up while the step waited to be sent.")
+        hop.address = connection.ip
+        self.delivery.sending(is_write)
+        connection.send(request, self.plan.profile.max_response_header_bytes)
+        while not response.status:
+            await connection.progress()
+        answer = answer_from(response, request.url, self.redactor)
+        hop.status = answer.status
+        hop.note_provider_id(answer.headers)
+        if answer.status in REDIRECTS and "location" in response.headers:
+            self._location = response.headers["location"]  # unredacted, and never shown
+        else:
+            self.answer = answer
+        if answer is self.answer and (answer.is_success or self.plan.reads_error_body):
+            await self._read(connection, answer)
+        else:
+            await discard_body(connection)
+        self.delivery.answered(is_write, answer.status)
+        return answer
+
+    async def _read(self, connection: Connection, answer: Answer) -> None:
+        visit, reading = self._visit, self.plan.reading
+        redactor = self.redactor
+        if self.download is not None and answer.is_success:
+            limit = self.plan.max_saved_bytes
+            answer.size = await save_body(connection, self.download, limit, redactor)
+            return
+        keep = reading.bytes_needed(redactor)
+        answer.body, answer.size = await read_body(connection, reading.max_bytes, keep, visit.hold)
+
+    async def _send_side_request(self, request: Request) -> Response:
+        visit = self._visit
+        return await send_side_request(visit.gateway.pool, visit.snapshot, visit.caller, request)

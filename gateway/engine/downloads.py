@@ -1,0 +1,43 @@
+"""Streams a body to a file."""
+
+import asyncio
+from collections.abc import Callable
+
+from gateway.credentials.redaction import Redactor
+from gateway.engine.intake import decoded_pieces
+from gateway.engine.volume import Download
+from gateway.model.errors import Code, StepError
+from gateway.outbound.connection import Connection
+
+_BATCH_BYTES = 2**20
+
+
+async def save_body(connection: Connection, download: Download, limit: int, redactor: Redactor | None) -> int:
+    """Returns the size. Bytes cannot be edited safely, so an echoed secret fails the step, unwritten."""
+    masker = redactor.stream() if redactor else None
+    await _in_thread(download.restart)
+    batch, size = bytearray(), 0
+    async for piece in decoded_pieces(connection, limit):
+        size += len(piece)
+        batch += masker.feed(piece) if masker else piece
+        if masker and masker.found:
+            break
+        if len(batch) >= _BATCH_BYTES:
+            await _in_thread(download.write, batch)
+            batch.clear()
+    if masker:
+        batch += masker.finish()
+        if masker.found:
+            raise StepError(Code.SECRET_IN_RESPONSE, "The body holds the credential, so it was not saved.")
+    await _in_thread(download.write, batch)
+    return size
+
+
+async def _in_thread[*A](work: Callable[[*A], None], *args: *A) -> None:
+    """A thread cannot be stopped. If the attempt is, its last write must not land in the next one's file."""
+    done = asyncio.get_running_loop().run_in_executor(None, work, *args)
+    try:
+        await asyncio.shield(done)
+    finally:
+        if not done.done():
+            await asyncio.wait([done])

@@ -1,0 +1,106 @@
+"""From an answer or a failure to the step's result."""
+
+import asyncio
+from contextlib import suppress
+from math import inf
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from gateway.content.reading import Parsed, Reading
+from gateway.engine.answer import Answer
+from gateway.engine.call import Call
+from gateway.engine.retries import is_retryable
+from gateway.engine.visit import Visit
+from gateway.model.errors import Code, Delivery, StepError
+from gateway.step.links import parse_links
+from gateway.step.result import ErrorKind, Facts, Failure, HttpFailure, Result
+from gateway.telemetry.record import elapsed_ms
+
+_PREVIEW_CHARACTERS = 500
+_NOTHING = Parsed("text")
+_KINDS: dict[Code, ErrorKind] = {
+    Code.ADDRESS_REFUSED: "configuration",
+    Code.POLICY_DENIED: "configuration",
+    Code.CREDENTIAL_UNAVAILABLE: "configuration",
+    Code.FILE_UNAVAILABLE: "request_body",
+    Code.REQUEST_TOO_LARGE: "request_body",
+    Code.CONNECTION_LOST: "transport",
+    Code.TIMEOUT: "transport",
+}
+
+
+async def report_answer(visit: Visit, call: Call, answer: Answer, result: Result) -> None:
+    """Raises if the body cannot be read as the step asks, or says that the call failed."""
+    plan = call.plan
+    if call.download is not None and answer.is_success:
+        result.file = await asyncio.to_thread(call.download.publish)
+        parsed = Parsed("binary")
+    else:
+        parsed = await _parse(visit, call, answer, plan.reading, result)
+    result.output = _output(visit, call, answer, parsed)
+    result.mapped = parsed.mapped
+    if "link" in answer.headers:
+        result.links = parse_links(answer.headers["link"], answer.url) or None
+    if not parsed.succeeded:
+        raise StepError(Code.ERROR_BODY, "The answer does not meet success_when.")
+
+
+async def report_failure(visit: Visit, call: Call, error: StepError, result: Result) -> None:
+    plan, answer, style = call.plan, call.answer, call.plan.profile.on_error_status
+    message = error.message
+    if plan.is_write and call.delivery.state is Delivery.UNKNOWN:
+        message += f" The {plan.method} may have been carried out."
+    result.error = failure = Failure(
+        error.code,
+        message,
+        is_retryable(plan, error, call.delivery.was_sent),
+        answer.status if answer else None,
+        error.retry_after_seconds,
+    )
+    if style == "http":
+        kind = _KINDS.get(error.code) or ("response" if answer else "transport")
+        failure.http = HttpFailure(kind, failure.status)
+    if style != "output":
+        result.output = result.mapped = UNSET
+    if answer is not None and error.code in (Code.ERROR_STATUS, Code.ERROR_BODY) and style != "status":
+        await _add_error_body(visit, call, answer, result, failure)
+
+
+async def _add_error_body(visit: Visit, call: Call, answer: Answer, result: Result, failure: Failure) -> None:
+    """An error's body is seldom in the format that the step expected, and never hides the status."""
+    reading = replace(call.plan.reading, format="auto", output_mapping=None, success_when=None)
+    redactor = call.redactor
+    if call.plan.profile.on_error_status == "body":
+        body, content_type = answer.body or b"", answer.headers.get("content-type", "")
+        failure.body = await visit.gateway.reader.preview(
+            body, content_type, reading, redactor, _PREVIEW_CHARACTERS, more=answer.size > len(body)
+        )
+        result.redacted |= redactor is not None and "REDACTED" in failure.body
+        return
+    parsed = _NOTHING
+    with suppress(StepError):
+        parsed = await _parse(visit, call, answer, reading, result)
+    if failure.http is not None:
+        failure.http.body = parsed.value
+    else:
+        result.output = _output(visit, call, answer, parsed)
+
+
+async def _parse(visit: Visit, call: Call, answer: Answer, reading: Reading, result: Result) -> Parsed:
+    body, content_type = answer.body or b"", answer.headers.get("content-type", "")
+    redactor = call.redactor
+    with visit.control.until(inf):  # workers have their own time limit; this lets a shutdown end the wait
+        parsed = await visit.gateway.reader.read(
+            body, content_type, reading, redactor, more=answer.size > len(body)
+        )
+    result.redacted |= parsed.redacted
+    result.truncated = parsed.truncated
+    return parsed
+
+
+def _output(visit: Visit, call: Call, answer: Answer, parsed: Parsed) -> object:
+    facts = Facts(
+        answer.status, answer.reason, answer.headers, answer.size, parsed, elapsed_ms(visit.started)
+    )
+    return facts.output(call.plan.profile)

@@ -1,0 +1,36 @@
+"""Requests that a credential makes for itself, such as for a token. They pass the guard like any other."""
+
+import asyncio
+
+from gateway.engine.intake import read_body
+from gateway.engine.snapshot import Snapshot
+from gateway.model.errors import Code, StepError
+from gateway.model.http import Request, Response
+from gateway.outbound.dial import dial
+from gateway.outbound.pool import Pool
+from gateway.step.headers import with_defaults
+
+_SECONDS = 30
+_MAX_HEAD_BYTES = 64 * 2**10
+_MAX_BODY_BYTES = 2**20
+
+
+async def send_side_request(pool: Pool, snapshot: Snapshot, caller: str, request: Request) -> Response:
+    """Follows no redirect. Rules do not apply: the operator wrote this URL, not a step."""
+    try:
+        async with asyncio.timeout(_SECONDS):
+            addresses = await snapshot.guard.check(request.url.origin, caller)
+            context = snapshot.trust.context(None)
+            connection = pool.take(addresses, context, must_be_fresh=True) or await dial(addresses, context)
+            try:
+                headers = with_defaults(request.headers)
+                connection.send(Request(request.method, request.url, headers, request.body), _MAX_HEAD_BYTES)
+                response = connection.response
+                while not response.status:
+                    await connection.progress()
+                body, _ = await read_body(connection, _MAX_BODY_BYTES, None, None)
+                return Response(response.status, "", response.headers, body)
+            finally:
+                pool.release(connection)
+    except TimeoutError:
+        raise StepError(Code.TIMEOUT, f"No answer within {_SECONDS} s.") from None

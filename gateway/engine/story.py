@@ -1,0 +1,89 @@
+"""A step's whole story: plan it, record it if it is a journalled write, make the call, report."""
+
+import asyncio
+import logging
+
+from gateway.engine.attempts import attempt_until_settled
+from gateway.engine.call import Call
+from gateway.engine.journalling import once
+from gateway.engine.preparation import attach_file, plan_step
+from gateway.engine.reporting import report_answer, report_failure
+from gateway.engine.visit import Visit
+from gateway.engine.volume import Download, Location
+from gateway.model.errors import Code, Delivery, ProblemError, StepError
+from gateway.model.values import encode
+from gateway.step.result import AttemptSummary, Failure, Result
+from gateway.telemetry.record import OK, elapsed_ms
+
+log = logging.getLogger(__name__)
+
+
+async def run_step(visit: Visit, data: bytes) -> bytes:
+    """The result, as JSON. A ProblemError means that nothing was sent."""
+    call = None
+    try:
+        plan = await plan_step(visit, data)
+        call = Call(visit, plan)
+        try:
+            if plan.attachment is not None:
+                await attach_file(visit, plan)
+            if plan.save_to is not None:
+                call.download = await asyncio.to_thread(_open_download, visit, plan.save_to)
+        except StepError as error:
+            return await _perform(visit, call, error)
+        if plan.step.operation_id is not None and plan.is_write:
+            return await once(visit, plan, lambda: _perform(visit, call))
+        return await _perform(visit, call)
+    except Exception as error:
+        if isinstance(error, ProblemError) and not (call and call.delivery.was_sent):
+            raise
+        return _bug(visit, call)
+    finally:
+        if call is not None and call.download is not None:
+            call.download.close()
+
+
+async def _perform(visit: Visit, call: Call, obstacle: StepError | None = None) -> bytes:
+    plan, attempt_log = call.plan, list[AttemptSummary]()
+    result = Result(False, visit.record.request_id, Delivery.NOT_SENT, 0, 0)
+    try:
+        if obstacle is not None:
+            raise obstacle
+        if plan.credential_id is not None:
+            call.credential = visit.snapshot.keyring.credential(plan.credential_id)
+        answer = await attempt_until_settled(visit, call, attempt_log)
+        await report_answer(visit, call, answer, result)
+        result.ok, visit.record.outcome = True, OK
+    except StepError as error:
+        visit.record.note_failure(error)
+        await report_failure(visit, call, error, result)
+    except Exception:
+        return _bug(visit, call)  # caught here too, so that the journal learns the true delivery
+    result.attempt_log = attempt_log if len(attempt_log) > 1 else None
+    result.stripped_headers = plan.stripped_headers or None
+    return _conclude(visit, call, result)
+
+
+def _conclude(visit: Visit, call: Call | None, result: Result) -> bytes:
+    record = visit.record
+    if call is not None:
+        result.delivery, result.attempts, record.hops = call.delivery.state, call.attempts, call.hops
+        if (answer := call.answer) is not None:
+            result.redacted |= answer.redacted
+            record.status, record.response_bytes = answer.status, answer.size
+    record.delivery, record.attempts, record.redacted = result.delivery, result.attempts, result.redacted
+    record.duration_ms = result.duration_ms = elapsed_ms(visit.started)
+    return encode(result)
+
+
+def _bug(visit: Visit, call: Call | None) -> bytes:
+    log.exception("Request %s met a bug.", visit.record.request_id)
+    visit.record.outcome = Code.INTERNAL_ERROR
+    failure = Failure(Code.INTERNAL_ERROR, "The gateway met a bug. Its log has the details.", retryable=False)
+    return _conclude(
+        visit, call, Result(False, visit.record.request_id, Delivery.NOT_SENT, 0, 0, error=failure)
+    )
+
+
+def _open_download(visit: Visit, path: str) -> Download:
+    return Download(Location(visit.snapshot.policy, visit.caller, path, "save_to"))

@@ -1,0 +1,67 @@
+"""One request's stay in the gateway, from a door to the audit log."""
+
+from contextlib import suppress
+from time import monotonic
+
+from gateway.engine.budget import Hold
+from gateway.engine.control import Control
+from gateway.engine.gateway import Gateway
+from gateway.model.errors import ProblemError, StepError
+from gateway.model.url import Url
+from gateway.policy.schema import ANONYMOUS
+from gateway.telemetry.record import elapsed_ms, new_record
+
+
+class Visit:
+    __slots__ = ("caller", "control", "gateway", "hold", "record", "snapshot", "started", "traceparent")
+
+    def __init__(self, gateway: Gateway, door: str, traceparent: str | None = None) -> None:
+        self.gateway = gateway
+        self.snapshot = gateway.snapshot
+        self.started = monotonic()
+        self.record = new_record(door, self.snapshot.policy.digest)
+        self.control = Control(gateway.watchdog)
+        self.caller = ANONYMOUS
+        self.hold: Hold | None = None
+        self.traceparent = traceparent
+
+    @property
+    def needs_token(self) -> bool:
+        return bool(self.snapshot.policy.file.callers)
+
+    async def identify(self, token: str | None) -> None:
+        if not token:
+            raise ProblemError(401, "unknown_caller", "This gateway needs a caller's bearer token.")
+        self.caller = await self.snapshot.keyring.identify(token)
+
+    def admit(self) -> Hold:
+        """Takes the request on, or raises a 503. `leave` must follow."""
+        self.record.caller = self.caller
+        self.gateway.check_accepting()
+        self.hold = self.gateway.budget.admit(self.caller)
+        return self.hold
+
+    def note_request(self, method: str, url: Url) -> None:
+        """Set `record.credential` first: a path is logged only once that credential is redacted from it."""
+        record = self.record
+        record.method, record.origin = method, str(url.origin)
+        if url.query:
+            record.query_names = url.query_names()
+        if self.snapshot.policy.file.audit.paths:
+            record.path = url.path
+            if record.credential is not None:
+                with suppress(StepError):
+                    record.path = self.snapshot.keyring.credential(record.credential).redactor.scrub_text(
+                        url.path
+                    )
+
+    def report(self) -> None:
+        """Call once for each request, whatever became of it."""
+        if self.record.duration_ms is None:
+            self.record.duration_ms = elapsed_ms(self.started)
+        self.gateway.report(self.record, self.traceparent)
+
+    def leave(self) -> None:
+        if self.hold is not None:
+            self.hold.release()
+            self.hold = None
