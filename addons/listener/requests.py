@@ -1,0 +1,122 @@
+"""Turns a client's bytes into requests, without I/O. llhttp does the parsing."""
+
+from collections import deque
+
+import httptools
+
+from gateway.model.errors import ProblemError
+
+MAX_HEAD_BYTES = 64 * 2**10
+
+_FRAMING = (b"content-length", b"transfer-encoding")
+
+
+class Incoming:
+    """A request whose head has arrived, or whose `problem` says why it never will."""
+
+    __slots__ = ("chunks", "complete", "headers", "keep_alive", "method", "problem", "target")
+
+    def __init__(self) -> None:
+        self.method = self.target = b""
+        self.headers: dict[bytes, bytes] = {}
+        self.chunks: list[bytes] = []
+        self.complete = self.keep_alive = False
+        self.problem: ProblemError | None = None
+
+    @property
+    def path(self) -> bytes:
+        return self.target.partition(b"?")[0]
+
+    def header(self, lower_name: bytes) -> str | None:
+        value = self.headers.get(lower_name)
+        return None if value is None else value.decode("latin-1").strip()
+
+
+class RequestReader:
+    __slots__ = ("_allowance", "_in_body", "_parser", "_progressed", "_reading", "is_broken", "requests")
+
+    def __init__(self) -> None:
+        self.requests: deque[Incoming] = deque()
+        self.is_broken = False
+        self._parser = httptools.HttpRequestParser(self)
+        self._reading: Incoming | None = None
+        self._in_body = self._progressed = False
+        self._allowance = MAX_HEAD_BYTES
+
+    @property
+    def is_mid_request(self) -> bool:
+        return self._reading is not None
+
+    def feed(self, data: bytes) -> None:
+        # httptools has no limit of its own, so a head is counted before it is fed.
+        while data and not self.is_broken:
+            size = len(data) if self._in_body else self._allowance
+            piece, data = data[:size], data[size:]
+            self._progressed = False
+            data = self._parse(piece) + data
+            self._allowance = MAX_HEAD_BYTES if self._progressed else self._allowance - len(piece)
+            if self._allowance <= 0:
+                self.fail(
+                    ProblemError(431, "too_large", f"Headers may have {MAX_HEAD_BYTES:,} bytes at most.")
+                )
+
+    def fail(self, problem: ProblemError) -> None:
+        """Ends the request being read. Those before it are still answered."""
+        if self.is_broken:
+            return
+        self.is_broken = True
+        request = self._reading or Incoming()
+        request.problem, request.keep_alive = problem, False
+        if not self._in_body:
+            self.requests.append(request)
+
+    def _parse(self, data: bytes) -> bytes:
+        """Returns what is left to feed."""
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade()
+            return data[upgrade.args[0] :]
+        except httptools.HttpParserError:
+            self.fail(ProblemError(400, "not_http", "The request is not valid HTTP/1.1."))
+        return b""
+
+    def _decline_upgrade(self) -> None:
+        """Java's client offers h2c with every request, and httptools then skips the body.
+
+        A new parser is shown a head with the same framing and no offer, and so reads it.
+        """
+        request = self.requests[-1]
+        request.complete, self._reading, self._in_body = False, request, True
+        framing = [
+            b"%s: %s\r\n" % (name, request.headers[name]) for name in _FRAMING if name in request.headers
+        ]
+        self._parser = httptools.HttpRequestParser(self)
+        self._parse(b"POST / HTTP/1.1\r\n%s\r\n" % b"".join(framing))
+
+    # httptools' callbacks. Once in a body, header-like things are trailers or the stand-in head above.
+
+    def on_url(self, part: bytes) -> None:
+        if not self._in_body:
+            self._reading = request = self._reading or Incoming()
+            request.target += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._reading is not None and not self._in_body:
+            self._reading.headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        if (request := self._reading) is not None and not self._in_body:
+            request.method, request.keep_alive = self._parser.get_method(), self._parser.should_keep_alive()
+            self.requests.append(request)
+            self._in_body = self._progressed = True
+
+    def on_body(self, chunk: bytes) -> None:
+        if self._reading is not None:
+            self._reading.chunks.append(chunk)
+            self._progressed = True
+
+    def on_message_complete(self) -> None:
+        if self._reading is not None:
+            self._reading.complete = True
+        self._reading, self._in_body = None, False

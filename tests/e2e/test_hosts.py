@@ -1,0 +1,96 @@
+"""The same gateway under `stepguard serve` and under a stock mitmdump."""
+
+import signal
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.support.api import reply
+from tests.support.ports import eventually
+from tests.support.process import make_step
+from tests.support.world import TOKEN
+
+pytestmark = pytest.mark.parametrize("host", ["serve", "mitmdump"])
+
+
+def listening_ports(gateway):
+    connections = psutil.Process(gateway.process.pid).net_connections()
+    return {each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN}
+
+
+def test_a_task_runs_and_only_its_record_is_on_standard_output(world, host):
+    gateway = world.gateway(host=host)
+    task = {
+        "task_id": "load_customer",
+        "task_name": "Load the customer",
+        "platform_id": "getdialed",
+        "service_id": "getdialed__http",
+        "action_id": "getdialed__http__request",
+        "connection_id": "crm",
+        "parameters": {
+            "method": "GET",
+            "url": world.api.on("/v2/contacts", reply({"id": 7})),
+            "query": {"email": "a@b.example"},
+        },
+    }
+    status, result = gateway.post(task)
+    assert (status, result["ok"], result["output"]["body"]) == (200, True, {"id": 7})
+    [seen] = world.api.requests
+    assert (seen.target, seen.headers["authorization"]) == (
+        "/v2/contacts?email=a%40b.example",
+        f"Bearer {TOKEN}",
+    )
+    assert listening_ports(gateway) == {gateway.port, gateway.admin_port}
+    assert gateway.stop() == 0
+    assert [record["step_id"] for record in gateway.audit()] == ["load_customer"]
+    assert "8080" not in gateway.stderr
+
+
+def test_a_bad_policy_stops_start_up(world, host):
+    gateway = world.gateway({"netwrok": {}}, host=host, wait=False)
+    assert gateway.process.wait(60) == 2
+    assert "policy.yaml:2: netwrok: Unknown key. Did you mean network?" in gateway.stderr
+
+
+def test_a_taken_port_stops_start_up(world, host):
+    gateway = world.gateway(host=host, wait=False)
+    gateway.process.kill()
+    gateway.process.wait()
+    with socket.create_server(("127.0.0.1", gateway.admin_port)):
+        assert gateway.launch().process.wait(60) == 1
+    assert "failed to listen" in gateway.stderr
+
+
+def test_sigterm_drains(world, host):
+    gateway = world.gateway(world.policy(drain_seconds=2), host=host)
+    finish, never = threading.Event(), threading.Event()
+    finishing = world.api.on("/finishing", lambda _: finish.wait(30) and reply({"done": True}))
+    stuck = world.api.on("/stuck", lambda _: never.wait(30) and b"")
+    busy = world.api.on("/busy", reply(status=503))
+    with ThreadPoolExecutor() as pool:
+        results = [
+            pool.submit(gateway.step, finishing),
+            pool.submit(gateway.step, stuck, method="POST"),
+            pool.submit(gateway.step, busy, retry={"on_status": [503], "delay_seconds": 20}),
+        ]
+        eventually(lambda: len(world.api.requests) == 3)
+        gateway.process.send_signal(signal.SIGTERM)
+        eventually(lambda: gateway.request("GET", "/readyz", port=gateway.admin_port)[0] == 503)
+        assert gateway.request("GET", "/healthz", port=gateway.admin_port)[0] == 200
+        status, problem = gateway.post(make_step(finishing))
+        assert (status, problem["code"]) == (503, "shutting_down")
+        finish.set()
+        done, cut, waiting = (each.result() for each in results)
+    assert done["output"]["body"] == {"done": True}
+    assert (cut["error"]["code"], cut["delivery"], cut["error"]["retryable"]) == (
+        "shutting_down",
+        "unknown",
+        False,
+    )
+    assert (waiting["error"]["status"], waiting["attempts"]) == (503, 1)
+    assert gateway.process.wait(20) == 0
+    assert len(world.api.requests) == 3
+    assert len(gateway.audit()) == 4
