@@ -1,0 +1,87 @@
+"""The demo's stand-in for a provider: an HTTPS server on loopback."""
+
+import json
+import ssl
+import threading
+from datetime import UTC, datetime, timedelta
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qs, urlsplit
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+HOST = "127.0.0.1"
+
+
+class Api(ThreadingHTTPServer):
+    def __init__(self, certificate: Path, token: str) -> None:
+        super().__init__((HOST, 0), _Handler)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate)
+        self.socket = context.wrap_socket(self.socket, server_side=True)
+        self.token = token
+        self.url = f"https://{HOST}:{self.server_port}"
+        self.seen: list[str] = []
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def handle_error(self, request: object, client_address: object) -> None:
+        """The gateway resets the connections that it is done with."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Api
+
+    def do_GET(self) -> None:
+        url, authorization = urlsplit(self.path), self.headers["Authorization"]
+        query = {name: values[0] for name, values in parse_qs(url.query).items()}
+        has_token = authorization == f"Bearer {self.server.token}"
+        self.server.seen.append(f"GET {url.path} {'with' if has_token else 'without'} the token")
+        if url.path == "/moved":
+            self._answer(302, {}, Location=query["to"])
+        elif url.path == "/whoami":
+            self._answer(200, {"authorization": authorization})
+        elif has_token:
+            self._answer(200, {"id": 7, "email": query.get("email")})
+        else:
+            self._answer(401, {"error": "no token"})
+
+    def do_POST(self) -> None:
+        """Reads the request, and hangs up without a word."""
+        self.server.seen.append(
+            f"POST {self.path} {self.rfile.read(int(self.headers['Content-Length'])).decode()}"
+        )
+
+    def log_message(self, *_: Any) -> None:
+        pass
+
+    def _answer(self, status: int, value: object, **headers: str) -> None:
+        body = json.dumps(value).encode()
+        self.send_response(status)
+        for name, text in {
+            "Content-Type": "application/json",
+            "Content-Length": len(body),
+            **headers,
+        }.items():
+            self.send_header(name, str(text))
+        self.end_headers()
+        self.wfile.write(body)
+
+
+def write_certificate(path: Path) -> None:
+    """A self-signed certificate for loopback, and its key, in one file."""
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    name = x509.Name.from_rfc4514_string("CN=Stepguard demo")
+    certificate = (
+        x509.CertificateBuilder(
+            name, name, key.public_key(), 1, now - timedelta(hours=1), now + timedelta(days=1)
+        )
+        .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ip_address(HOST))]), critical=False)
+        .sign(key, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    path.write_bytes(certificate.public_bytes(pem) + private)

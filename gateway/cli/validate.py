@@ -1,0 +1,35 @@
+from pathlib import Path
+from typing import BinaryIO
+
+import click
+
+from gateway.cli.options import INVALID, caller_option, chosen_caller, policy_option, read_policy
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True, type=click.File("rb", lazy=True), metavar="FILE...")
+@policy_option
+@caller_option
+def validate(files: tuple[BinaryIO, ...], policy: Path | None, caller: str | None) -> None:
+    """Check steps or whole flows without running them.
+
+    Files are JSON or YAML, and {{ }} is read as a template still to be rendered.
+    Exits 0, or 2 if any is invalid.
+    """
+    from gateway.cli.documents import problem_lines, read_document
+    from gateway.model.errors import ProblemError
+    from gateway.step.flows import validate_flow
+
+    loaded, is_valid = read_policy(policy), True
+    name = chosen_caller(loaded, caller)
+    for file in files:
+        try:
+            with file:
+                validity = validate_flow(read_document(file), loaded, name)
+        except ProblemError as error:
+            is_valid = False
+            click.echo("\n".join(problem_lines(file.name, error)), err=True)
+            continue
+        reached = [*validity.origins, *(["a templated origin"] if validity.templated_origins else [])]
+        click.echo(f"{file.name}: valid; calls {', '.join(reached) or 'nothing'}")
+    raise SystemExit(0 if is_valid else INVALID)
