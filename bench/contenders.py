@@ -1,0 +1,89 @@
+"""The proxies under comparison. Each runs on one core, verifies the API, adds the token and logs a line."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench.api import TOKEN, Api, nginx_command
+from bench.calls import Call, Exchange, as_proxied, as_step
+from bench.programs import PROXY_CORE, configure, find, pinned, serving
+from bench.rig import Rig
+from tests.support.ports import free_ports
+from tests.support.process import GatewayProcess, write_policy
+
+STEPGUARD, ENVOY, MITMDUMP, NGINX = "Stepguard", "Envoy", "mitmdump", "nginx"
+
+
+@dataclass
+class Contender:
+    name: str
+    pid: int
+    port: int
+    log: Path
+    exchange: Callable[[Call, Api], Exchange] = as_proxied
+    gateway: GatewayProcess | None = None
+
+
+@contextmanager
+def stepguard(
+    rig: Rig, policy: dict[str, Any] | None = None, cores: Sequence[int] = (PROXY_CORE,), **options: Any
+) -> Iterator[Contender]:
+    """`options` are those of GatewayProcess."""
+    folder = rig.folder()
+    env = {"PYTHONPERFSUPPORT": "1"} if rig.settings.profiler == "perf" else {}
+    with (folder / "audit.jsonl").open("ab") as log:
+        gateway = GatewayProcess(write_policy(folder, policy or rig.policy()), stdout=log, env=env, **options)
+        try:
+            with pinned(*cores):
+                gateway.start()
+            yield Contender(STEPGUARD, gateway.process.pid, gateway.port, Path(log.name), as_step, gateway)
+        finally:
+            gateway.stop()
+
+
+@contextmanager
+def envoy(rig: Rig) -> Iterator[Contender]:
+    def command(folder: Path, **values: object) -> list[object]:
+        config = configure("envoy.yaml", folder, **values, dns_port=rig.dns.address.rpartition(":")[2])
+        options = "--concurrency 1 --disable-hot-restart --log-level error --file-flush-interval-msec 100"
+        return [find("envoy"), "--config-path", config, *options.split()]
+
+    yield from _proxy(rig, ENVOY, command)
+
+
+@contextmanager
+def mitmdump(rig: Rig) -> Iterator[Contender]:
+    def command(folder: Path, port: int, **values: object) -> list[object]:
+        addon = configure("mitmdump_addon.py", folder, **values)
+        trust = f"--set=ssl_verify_upstream_trusted_ca={rig.ca_file}"
+        return [*mitmdump_command(folder, port), trust, "--scripts", addon]
+
+    yield from _proxy(rig, MITMDUMP, command)
+
+
+@contextmanager
+def nginx(rig: Rig) -> Iterator[Contender]:
+    def command(folder: Path, **values: object) -> list[object]:
+        return nginx_command(configure("floor.conf", folder, **values, api_port=rig.api.port))
+
+    yield from _proxy(rig, NGINX, command)
+
+
+@contextmanager
+def all_contenders(rig: Rig, policy: dict[str, Any] | None = None) -> Iterator[list[Contender]]:
+    with ExitStack() as stack:
+        launches = stepguard(rig, policy), envoy(rig), mitmdump(rig), nginx(rig)
+        yield [stack.enter_context(launch) for launch in launches]
+
+
+def mitmdump_command(confdir: Path, port: int) -> list[object]:
+    return [find("mitmdump"), "--quiet", f"--mode=regular@127.0.0.1:{port}", f"--set=confdir={confdir}"]
+
+
+def _proxy(rig: Rig, name: str, command: Callable[..., list[object]]) -> Iterator[Contender]:
+    folder, (port,) = rig.folder(), free_ports(1)
+    arguments = command(folder, port=port, token=TOKEN, ca_file=rig.ca_file)
+    with serving(arguments, port, PROXY_CORE, folder / "output.log") as process:
+        yield Contender(name, process.pid, port, folder / "access.log")

@@ -1,0 +1,88 @@
+"""Clients: wrk for a crowd, and a plain socket for one call at a time. Both judge every answer."""
+
+import itertools
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from http.client import HTTPResponse
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from bench.calls import HOST, SERIAL, Exchange
+from bench.programs import BenchError, find
+
+_LONGEST = "120s"
+_serials = itertools.count()
+_serial_ranges = itertools.count(10**7, 10**7)
+
+
+@dataclass(frozen=True)
+class Crowd:
+    """Each client sends its next request as soon as it has an answer."""
+
+    clients: int = 32
+    hosts: int = 1
+    reconnect: bool = False
+
+
+@dataclass
+class Tally:
+    answers: int = 0
+    median_seconds: float = 0
+
+
+@contextmanager
+def crowding(port: int, exchange: Exchange, crowd: Crowd) -> Iterator[Tally]:
+    """Keeps up the load while the block runs. Then fills the tally, or raises if any request failed."""
+    request, tally = exchange.request, Tally()
+    with NamedTemporaryFile(buffering=0) as template:
+        template.write(
+            request.replace(b"\r\n", b"\r\nConnection: close\r\n", 1) if crowd.reconnect else request
+        )
+        command = [find("wrk"), "-t1", f"-c{crowd.clients}", f"-d{_LONGEST}", "--timeout=30s"]
+        command += ["-s", Path(__file__).with_suffix(".lua"), f"http://127.0.0.1:{port}", "--", template.name]
+        command += [next(_serial_ranges), crowd.hosts, exchange.starts, exchange.holds, SERIAL, HOST]
+        with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, errors="replace") as wrk:
+            try:
+                yield tally
+            finally:
+                wrk.send_signal(signal.SIGINT)
+                output = wrk.communicate()[0]
+    if not (summary := output.partition("\nsummary: ")[2]):
+        raise BenchError(f"wrk gave no summary: {output}")
+    *counts, first_failure = summary.split(" ", 4)
+    tally.answers, failures, socket_errors, microseconds = map(int, counts)
+    tally.median_seconds = microseconds / 1e6
+    if failures:
+        raise BenchError(f"{failures} of {tally.answers} answers failed. The first: {first_failure.strip()}")
+    if socket_errors or not tally.answers:
+        raise BenchError(f"{tally.answers} answers and {socket_errors} socket errors")
+
+
+class Client:
+    """One kept connection."""
+
+    def __init__(self, port: int) -> None:
+        self._socket = socket.create_connection(("127.0.0.1", port), timeout=120)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def call(self, exchange: Exchange) -> float:
+        """The seconds that a successful call took."""
+        request = exchange.request.replace(SERIAL.encode(), b"%012d" % next(_serials))
+        request = request.replace(HOST.encode(), b"0000")
+        started = time.perf_counter()
+        self._socket.sendall(request)
+        with HTTPResponse(self._socket) as response:
+            response.begin()
+            body = response.read()
+        seconds = time.perf_counter() - started
+        whole = body.startswith(exchange.starts.encode()) and body.rfind(exchange.holds.encode()) >= 0
+        if response.status != 200 or not whole:
+            raise BenchError(f"an answer failed: {response.status} {body[:400].decode(errors='replace')}")
+        return seconds

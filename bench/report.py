@@ -1,0 +1,60 @@
+"""What a suite yields, and its Markdown, which is also what the terminal shows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+type Cell = str | float
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+
+
+@dataclass(frozen=True)
+class Target:
+    """Met when `value` is no more than `limit`."""
+
+    name: str
+    value: float
+    limit: float
+    unit: str = "×"  # noqa: RUF001
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    bars: dict[str, float]
+
+
+type Finding = Table | Target | Chart
+
+
+def targets_table(targets: Sequence[Target]) -> Table:
+    rows = [
+        [
+            t.name,
+            f"{number(t.value)} {t.unit}",
+            f"{t.limit:g} {t.unit}",
+            "met" if t.value <= t.limit else "missed",
+        ]
+        for t in targets
+    ]
+    return Table(["Target", "Measured", "At most", "Verdict"], rows)
+
+
+def markdown(table: Table) -> str:
+    lines = [
+        [cell if isinstance(cell, str) else number(cell) for cell in row]
+        for row in (table.columns, *table.rows)
+    ]
+    first, *others = (max(3, *map(len, column)) for column in zip(*lines, strict=True))
+    lines.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in others)])
+    padded = ([name.ljust(first), *map(str.rjust, cells, others)] for name, *cells in lines)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in padded)
+
+
+def number(value: float) -> str:
+    """About three significant digits."""
+    return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f}"
