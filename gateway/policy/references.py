@@ -29,7 +29,7 @@ def broken_references(file: PolicyFile) -> Iterator[Flaw]:
                 ("rules", index, "name"), "invalid_value", "This name is taken. Give the rule its own."
             )
         rule_names.add(rule.name)
-        for caller in rule.callers or ():
+        for caller in rule.callers:
             yield from _named(caller, callers, "caller", ("rules", index, "callers"))
         if rule.credential:
             yield from _named(rule.credential, file.credentials, "credential", ("rules", index, "credential"))

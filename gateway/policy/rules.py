@@ -18,7 +18,8 @@ from gateway.policy.state import Rate
 Action = Literal["allow", "deny"]
 DEFAULT_RULE = "default"
 
-_NOT_EMPTY = Meta(min_length=1)  # an empty list could mean "all" or "none"
+# A condition that is left out matches everything, so one whose items were deleted must be an error.
+_NOT_EMPTY = Meta(min_length=1)
 _ANY = ""
 
 
@@ -32,11 +33,11 @@ class Method(str):
 class Rule(Section, frozen=True, kw_only=True):
     name: Annotated[str, _NOT_EMPTY]
     action: Action
-    callers: Annotated[tuple[str, ...], _NOT_EMPTY] | None = None
-    hosts: Annotated[tuple[HostPattern, ...], _NOT_EMPTY] | None = None
-    ports: Annotated[frozenset[Port], _NOT_EMPTY] | None = None
-    methods: Annotated[frozenset[Method], _NOT_EMPTY] | None = None
-    paths: Annotated[tuple[PathPattern, ...], _NOT_EMPTY] | None = None
+    callers: Annotated[tuple[str, ...], _NOT_EMPTY] = ()
+    hosts: Annotated[tuple[HostPattern, ...], _NOT_EMPTY] = ()
+    ports: Annotated[frozenset[Port], _NOT_EMPTY] = frozenset()
+    methods: Annotated[frozenset[Method], _NOT_EMPTY] = frozenset()
+    paths: Annotated[tuple[PathPattern, ...], _NOT_EMPTY] = ()
     observe: bool = False
     rate: Rate | None = None
     credential: str | None = None
@@ -97,7 +98,7 @@ class Rulebook:
         """In order, the rules that some request to this host and port could match."""
         positions = {p for shelf in self._shelves(caller, host) for filed in shelf.values() for p in filed}
         rules = (self._rules[position] for position in sorted(positions))
-        return [rule for rule in rules if rule.ports is None or port in rule.ports]
+        return [rule for rule in rules if not rule.ports or port in rule.ports]
 
     def _find_shelves(self, caller: str, host: str) -> list[_Folders]:
         keys = product((caller, _ANY), (*patterns_matching(host), _ANY))
@@ -126,7 +127,7 @@ class Rulebook:
 def _matches(rule: Rule, method: str, port: int, path: str) -> bool:
     if (rule.ports and port not in rule.ports) or (rule.methods and method not in rule.methods):
         return False
-    for pattern in rule.paths or ():
+    for pattern in rule.paths:
         if pattern.matches(path):
             return True
-    return rule.paths is None
+    return not rule.paths
