@@ -1,0 +1,60 @@
+"""From audit records to the allow-list that their traffic needs."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from gateway.model.errors import Code
+from gateway.model.url import Origin, parse_url
+from gateway.policy.rules import Method
+from gateway.policy.schema import ANONYMOUS
+from gateway.telemetry.record import Record
+
+_REFUSED = (Code.ADDRESS_REFUSED, Code.POLICY_DENIED)
+_decode = msgspec.json.Decoder(Record).decode
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self.records = 0
+        self.other_lines = 0
+        self._needed: defaultdict[tuple[str, Origin], Counter[str]] = defaultdict(Counter)
+        self._refused: Counter[tuple[str, str, str]] = Counter()
+
+    def read(self, lines: Iterable[str]) -> None:
+        """`kubectl logs` mixes diagnostics in, and may put a time or a pod's name before each line."""
+        for line in filter(str.strip, lines):
+            try:
+                self._add(_decode(line[line.index("{") :]))
+                self.records += 1
+            except (ValueError, RecursionError):
+                self.other_lines += 1
+
+    def allow_list(self) -> Iterator[str]:
+        """Lines of YAML. Text from the log is written as JSON strings, so it stays text."""
+        yield f"# From {self.records:,} audit records. Review it: it allows whatever was called."
+        yield "default_action: deny"
+        yield "rules:" if self._needed else "rules: []"
+        for (caller, origin), methods in sorted(self._needed.items(), key=lambda item: str(item[0])):
+            is_named = caller != ANONYMOUS
+            yield f"  - name: {json.dumps(f'{caller} {origin.authority}' if is_named else origin.authority)}"
+            yield "    action: allow"
+            if is_named:
+                yield f"    callers: {json.dumps([caller])}"
+            yield f"    hosts: {json.dumps([origin.host])}"
+            yield f"    ports: {json.dumps([origin.port])}"
+            use = "tunnel: true" if "CONNECT" in methods else f"methods: {json.dumps(sorted(methods))}"
+            yield f"    {use}  # {methods.total():,} seen"
+        for (caller, method, authority), count in sorted(self._refused.items()):
+            yield f"# Refused, so left out: {json.dumps(caller)} {method} {authority} ({count:,} seen)"
+
+    def _add(self, record: Record) -> None:
+        caller = record.caller or ANONYMOUS
+        for hop in record.hops or ():
+            method, origin = Method(hop.method), parse_url(hop.origin).origin
+            if hop.error in _REFUSED:
+                self._refused[caller, method, origin.authority] += 1
+            else:
+                self._needed[caller, origin][str(method)] += 1
