@@ -6,6 +6,7 @@ only what the audit record does, so `url.full` has no query, and a path only wit
 
 from urllib.parse import urlsplit
 
+import requests
 from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import Resource
@@ -31,7 +32,9 @@ class Tracer:
             shutdown_on_exit=False,
         )
         endpoint = f"{settings.endpoint.rstrip('/').removesuffix('/v1/traces')}/v1/traces"
-        exporter = OTLPSpanExporter(endpoint, timeout=_EXPORT_SECONDS)
+        session = requests.Session()
+        session.trust_env = False  # a pod's HTTPS_PROXY may be this very gateway
+        exporter = OTLPSpanExporter(endpoint, timeout=_EXPORT_SECONDS, session=session)
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("stepguard", __version__)
 
