@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
-from time import monotonic
+from time import monotonic, time
 from typing import TYPE_CHECKING
 
 from gateway import __version__
@@ -36,6 +36,7 @@ class Gateway:
         """Raises PolicyError."""
         snapshot = load_snapshot(setup, WatchedFiles())
         self.audit = audit
+        self._started_at = time()
         self.state = open_state(setup, snapshot)
         self.budget = Budget(snapshot.policy)
         self.watchdog = Watchdog()
@@ -71,9 +72,17 @@ class Gateway:
         self.pool.close()
         self.reader.close()
         await self.state.close()
+        self.audit.flush(_LAST_WORDS_SECONDS)
+        await self._push_counts()
         if self._tracer is not None:
             await asyncio.to_thread(self._tracer.close)
-        self.audit.flush(_LAST_WORDS_SECONDS)
+
+    async def _push_counts(self) -> None:
+        settings = self.snapshot.policy.file.metrics.push
+        if settings and (counts := self.metrics.final_counts()):
+            from gateway.telemetry.push import push_counts
+
+            await asyncio.to_thread(push_counts, settings, self.metrics.name_process(), counts)
 
     async def _until_idle(self, seconds: float) -> None:
         deadline = monotonic() + seconds
@@ -85,6 +94,8 @@ class Gateway:
         file = snapshot.policy.file
         self.budget.follow(snapshot.policy)
         self.metrics.expect_callers(file.callers or [ANONYMOUS])
+        if file.metrics.push:
+            self.metrics.name_process()
         if file.traces != self._traces:
             if self._tracer is not None:
                 asyncio.get_running_loop().run_in_executor(None, self._tracer.close)
@@ -95,6 +106,7 @@ class Gateway:
         clients = {f"credential:{name}": at for name, at in snapshot.keyring.certificate_expiries().items()}
         expiries = snapshot.certificates.expiries | clients | self.other_expiries
         yield Reading("build_info", "The running version.", {__version__: 1}, "version")
+        yield Reading("start_timestamp_seconds", "When counting began.", self._started_at)
         yield Reading("policy_info", "The policy in force.", {snapshot.policy.digest: 1}, "hash")
         yield Reading("policy_reload_ok", "0 while the files on disk are refused.", self.reloader.is_ok)
         yield Reading(

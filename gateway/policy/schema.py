@@ -1,5 +1,6 @@
 """The policy file's top level, and its smaller sections."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -16,6 +17,9 @@ from gateway.policy.section import Count, Section
 from gateway.policy.state import StateSpec
 
 ANONYMOUS = "anonymous"
+
+# A pushed group's label replaces a series' label of the same name.
+_OWN_LABELS = ("caller", "code", "credential", "door", "job", "le", "outcome", "process", "rule", "status")
 
 
 class HeaderSettings(Section, frozen=True, kw_only=True):
@@ -43,6 +47,26 @@ class Audit(Section, frozen=True, kw_only=True):
 class Traces(Section, frozen=True, kw_only=True):
     endpoint: Annotated[str, Meta(pattern=r"^https?://[^@\s]+$")]
     sample_ratio: Annotated[float, Meta(ge=0, le=1)] = 1
+
+
+class Push(Section, frozen=True, kw_only=True):
+    """A Prometheus Pushgateway, which gets the final counts at exit."""
+
+    url: Annotated[str, Meta(pattern=r"^https?://[^@?#\s]+$")]
+    labels: dict[str, Annotated[str, Meta(min_length=1)]] = field(default_factory=dict)
+    keep_seconds: Annotated[float, Meta(gt=0)] = 3600
+
+    def __post_init__(self) -> None:
+        for name in self.labels:
+            if name in _OWN_LABELS or not re.fullmatch(r"[a-zA-Z][a-zA-Z0-9_]*", name):
+                raise ValueError(
+                    "name a label with letters, digits and `_`, and as none of the gateway's own: "
+                    + ", ".join(_OWN_LABELS)
+                )
+
+
+class MetricSettings(Section, frozen=True, kw_only=True):
+    push: Push | None = None
 
 
 class Limits(Section, frozen=True, kw_only=True):
@@ -85,6 +109,7 @@ class PolicyFile(Section, frozen=True, kw_only=True):
     state: StateSpec = field(default_factory=StateSpec)
     tls: DoorTls | None = None
     audit: Audit = Audit()
+    metrics: MetricSettings = MetricSettings()
     traces: Traces | None = None
     limits: Limits = Limits()
     drain_seconds: Annotated[float, Meta(ge=0, le=3600)] = 25

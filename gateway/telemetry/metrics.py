@@ -8,6 +8,9 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate
+from secrets import token_hex
+from socket import gethostname
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
 from gateway.model.errors import Code, Delivery
@@ -67,7 +70,7 @@ class Histogram:
 
         name, description, labels = self._header
         family = HistogramMetricFamily(f"stepguard_{name}", description, labels=labels)
-        bounds = [*(str(float(bound)) for bound in _BUCKETS), "+Inf"]
+        bounds = [*(f"{bound:g}" for bound in _BUCKETS), "+Inf"]  # as a Pushgateway would rewrite them
         for values, (*counts, total) in list(self._rows.items()):
             family.add_metric(values, list(zip(bounds, accumulate(counts), strict=True)), total)
         return family
@@ -76,6 +79,7 @@ class Histogram:
 class Metrics:
     def __init__(self, readings: Callable[[], Iterable[Reading]]) -> None:
         self._readings = readings
+        self._process: str | None = None
         self._requests = Counter("requests", "Requests, by how they ended.", "door", "outcome")
         self._duration = Histogram("request_duration_seconds", "Time to answer a request.", "door")
         self._responses = Counter(
@@ -98,6 +102,11 @@ class Metrics:
         for caller in callers:
             self._unknown.setdefault((caller,), 0)
 
+    def name_process(self) -> str:
+        """From now on every series has this `process` label, by which rules match a push with its scrapes."""
+        self._process = self._process or f"{gethostname()}-{token_hex(6)}"
+        return self._process
+
     def count(self, record: Record) -> None:
         caller, outcome = record.caller or "", record.outcome
         self._requests[record.door, outcome] += 1
@@ -118,20 +127,31 @@ class Metrics:
         if record.redacted:
             self._redactions[record.credential or "",] += 1
 
-    def registry(self) -> "CollectorRegistry":
-        from prometheus_client import CollectorRegistry, ProcessCollector
-
-        registry = CollectorRegistry()
-        registry.register(self)
-        ProcessCollector(registry=registry)
-        return registry
-
     def exposition(self) -> bytes:
-        from prometheus_client import generate_latest
+        from prometheus_client import ProcessCollector, generate_latest
 
-        return generate_latest(self.registry())
+        registry = _registry(self._families())
+        ProcessCollector(registry=registry)
+        return generate_latest(registry)
 
-    def collect(self) -> Iterator["Metric"]:
+    def final_counts(self) -> "CollectorRegistry | None":
+        """What was counted, if anything. A gauge would go on describing a process that has ended."""
+        families = [family for family in self._families() if family.type != "gauge"]
+        for family in families:
+            if family.type == "counter":
+                family.samples = [sample for sample in family.samples if sample.value]
+        counted = [family for family in families if family.samples]
+        return _registry(counted) if counted else None
+
+    def _families(self) -> list["Metric"]:
+        families = list(self._collect())
+        if process := self._process:
+            for family in families:
+                for sample in family.samples:
+                    sample.labels["process"] = process
+        return families
+
+    def _collect(self) -> Iterator["Metric"]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
         yield from (each.family() for each in vars(self).values() if isinstance(each, (Counter, Histogram)))
@@ -149,3 +169,11 @@ class Metrics:
             self._upstream.observe((credential, rule), hop.duration_ms / 1000)
         if hop.error and hop.error not in _REFUSALS:
             self._failures[credential, rule, hop.error] += 1
+
+
+def _registry(families: list["Metric"]) -> "CollectorRegistry":
+    from prometheus_client import CollectorRegistry
+
+    registry = CollectorRegistry()
+    registry.register(SimpleNamespace(collect=lambda: families))
+    return registry
