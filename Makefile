@@ -1,8 +1,9 @@
 PYTHON ?= $$(scripts/find-python)
 BIN := .venv/bin
 READY := .venv/.ready
+DEPLOY_READY := .tools/.deploy-ready
 
-.PHONY: install demo test lint pin
+.PHONY: install demo test test-deploy bench faults lint chart-schemas pin
 
 install: $(READY)
 
@@ -16,13 +17,34 @@ demo: $(READY)
 	@$(BIN)/stepguard demo
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses auto
+	$(BIN)/pytest --numprocesses auto --ignore tests/deploy
+
+test-deploy: $(READY) $(DEPLOY_READY)
+	$(BIN)/pytest --numprocesses auto --dist loadfile tests/deploy
+
+# The engines' libraries get an environment of their own: they would not agree with the gateway's pins.
+$(DEPLOY_READY): Makefile scripts/install-tools tests/deploy/engines.txt | $(READY)
+	scripts/install-tools etcd kubernetes-server kubernetes-client kubernetes-helm temporalio-cli valkey-server \
+		deb:prometheus deb:prometheus-pushgateway \
+		deb:nftables deb:libnftables1 deb:libnftnl11 deb:libmnl0 deb:libxtables12 deb:libjansson4 deb:libedit2
+	$(BIN)/python -m venv .tools/engines
+	.tools/engines/bin/pip install --quiet -r tests/deploy/engines.txt
+	touch $@
+
+bench: $(READY)
+	$(BIN)/python -m bench $(ARGS)
+
+faults: $(READY)
+	$(BIN)/python -m bench.faults $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+chart-schemas: $(READY)
+	$(BIN)/python helm/schemas.py
 
 # Needs uv.
 PIN := uv pip compile --quiet --universal --python-version 3.12 --no-header --no-annotate
