@@ -25,6 +25,7 @@ class Budget:
         self._shares: dict[str, _Share] = {}
         self._overdrawn: Hold | None = None
         self._waiting: list[asyncio.Future[None]] = []
+        self._freed = 0  # since the waiters last looked
         self.follow(policy)
 
     def follow(self, policy: Policy) -> None:
@@ -52,6 +53,15 @@ class Budget:
         free = self.limits.max_buffered_bytes - self.total.bytes
         return size <= free and not (self._is_shared and share.bytes >= free)
 
+    def _offer_room(self, size: int) -> None:
+        """Not for every few bytes: a flood of small requests would wake every waiter for each of them."""
+        self._freed += size
+        if self._freed > _SMALL or self._overdrawn is None:
+            waiting, self._waiting, self._freed = self._waiting, [], 0
+            for waiter in waiting:
+                if not waiter.done():
+                    waiter.set_result(None)
+
 
 class Hold:
     """One request's part of the budget."""
@@ -75,9 +85,8 @@ class Hold:
         budget = self._budget
         while so_far > _SMALL and budget._overdrawn is not self and not budget._has_room(self._share, size):
             if budget._overdrawn is None:
-                budget._overdrawn = (
-                    self  # one may always go on, or half-read answers would wait for each other
-                )
+                # One may always go on, or half-read answers would wait for each other.
+                budget._overdrawn = self
             else:
                 budget._waiting.append(asyncio.get_running_loop().create_future())
                 await budget._waiting[-1]
@@ -93,16 +102,21 @@ class Hold:
     def size(self) -> int:
         return self._bytes
 
-    def release(self) -> None:
+    def give_back(self, size: int) -> None:
+        """For an answer that is no longer held. Others may be waiting for its room."""
         budget = self._budget
-        self.add(-self._bytes)
-        self._share.requests -= 1
-        budget.total.requests -= 1
+        self._bytes -= size
+        self._share.bytes -= size
+        budget.total.bytes -= size
         if budget._overdrawn is self:
             budget._overdrawn = None
-        while budget._waiting:
-            if not (waiter := budget._waiting.pop(0)).done():
-                waiter.set_result(None)
+        if budget._waiting:
+            budget._offer_room(size)
+
+    def release(self) -> None:
+        self._share.requests -= 1
+        self._budget.total.requests -= 1
+        self.give_back(self._bytes)
 
 
 def _overloaded(detail: str) -> ProblemError:

@@ -27,8 +27,8 @@ _HALF_CLOSE_SECONDS = 1
 
 class Call:
     __slots__ = (
-        *("_location", "_visit", "answer", "attempts", "credential", "delivery", "download", "hops", "plan"),
-        "token_was_stale",
+        *("_held_before", "_location", "_visit", "answer", "attempts", "credential", "delivery", "download"),
+        *("hops", "plan", "token_was_stale"),
     )
 
     def __init__(self, visit: Visit, plan: Plan) -> None:
@@ -41,7 +41,8 @@ class Call:
         self.answer: Answer | None = None  # the final answer of the last attempt, once its head has arrived
         self.token_was_stale = False
         self.hops: list[Hop] = []
-        self._location = ""
+        self._location: str | None = None  # unredacted, and never shown
+        self._held_before = 0
 
     @property
     def redactor(self) -> Redactor | None:
@@ -49,12 +50,19 @@ class Call:
 
     async def attempt(self, request: Request) -> Answer:
         self.attempts += 1
+        if (hold := self._visit.hold) is not None:
+            if self.attempts == 1:
+                self._held_before = hold.size
+            else:
+                hold.give_back(hold.size - self._held_before)  # the last attempt's answer
         self.answer, self.token_was_stale = None, False
         profile, credential = self.plan.profile, self.credential
         for _ in range(profile.max_redirects + 1):
             answer = await self._hop(request, credential)
             if answer is self.answer:
                 return answer
+            if self._location is None:
+                raise StepError(Code.REDIRECT_REFUSED, "The redirect has several Locations that differ.")
             previous, request = request, redirected(request, answer.status, self._location, self.credential)
             if credential is not None and request.url.origin != previous.url.origin:
                 if profile.credential_leaving_origin == "refuse":
@@ -113,8 +121,8 @@ class Call:
         answer = answer_from(response, request.url, self.redactor)
         hop.status = answer.status
         hop.note_provider_id(answer.headers)
-        if answer.status in REDIRECTS and "location" in response.headers:
-            self._location = response.headers["location"]  # unredacted, and never shown
+        if answer.status in REDIRECTS and response.headers.get("location"):
+            self._location = response.sole_value(b"location")
         else:
             self.answer = answer
         if answer is self.answer and (answer.is_success or self.plan.reads_error_body):

@@ -24,20 +24,28 @@ async def read_body(
         if len(body) > limit:
             raise _too_large(limit)
         return body[:keep], len(body)
-    kept, size, room = [], 0, limit if keep is None else keep
-    async for piece in decoded_pieces(connection, limit):
-        if size < room:
-            kept.append(piece[: room - size])
-            if hold is not None:
-                await hold.wait_for(len(kept[-1]), size + len(kept[-1]))
-        size += len(piece)
-    return b"".join(kept), size
+    kept, size, held, room = [], 0, 0, limit if keep is None else keep
+    try:
+        async for piece in decoded_pieces(connection, limit):
+            if size < room:
+                kept.append(piece[: room - size])
+                if hold is not None:
+                    await hold.wait_for(len(kept[-1]), held + len(kept[-1]))
+                    held += len(kept[-1])
+            size += len(piece)
+        return b"".join(kept), size
+    except BaseException:
+        kept.clear()  # the error's traceback keeps this frame, perhaps through a long wait for a retry
+        if hold is not None:
+            hold.give_back(held)
+        raise
 
 
 async def decoded_pieces(connection: Connection, limit: int) -> AsyncIterator[bytes]:
     response, size, last_yield = connection.response, 0, 0
     coding = response.headers.get("content-encoding")
-    if not (coding or response.complete) and int(response.headers.get("content-length", 0)) > limit:
+    # float(), since int() refuses a number that is padded with thousands of zeros.
+    if not (coding or response.complete) and float(response.headers.get("content-length", 0)) > limit:
         raise _too_large(limit)
     decompressor = None
     while data := await connection.read():

@@ -2,7 +2,10 @@
 
 import asyncio
 import select
+import socket
 import ssl
+import struct
+from contextlib import suppress
 
 from gateway.model.errors import Code, StepError
 from gateway.model.http import Request
@@ -12,6 +15,7 @@ from gateway.outbound.pulled import PulledProtocol
 type PoolKey = tuple[str, ssl.SSLContext]
 
 _ONE_WRITE = 16 * 2**10  # a TLS record: up to here, copying the body is cheaper than a second write
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # SO_LINGER, for no time at all
 
 
 class Connection(PulledProtocol):
@@ -46,23 +50,34 @@ class Connection(PulledProtocol):
             await self.progress()
         data = b"".join(response.chunks)
         response.chunks.clear()
+        self._read_on()
         return data
+
+    def check_open(self) -> None:
+        """Raises if the connection has ended."""
+        if self._failure:
+            raise self._failure
 
     def make_idle(self) -> bool:
         """Readies the connection for another exchange, if it is fit for one."""
+        self.response.chunks.clear()
         # A server may answer before it has read the request; the rest must not precede the next one.
         if self._is_closed or not self.response.keep_alive or self._transport.get_write_buffer_size():
             return False
-        self.response.chunks.clear()
         self._read_on()
         return True
 
     def is_quiet(self) -> bool:
         """A socket that the peer has closed still accepts a write, so ask the kernel first."""
-        return not self._is_closed and not self._poll.poll(0)
+        return not self._transport.is_closing() and not self._poll.poll(0)
 
     def abort(self) -> None:
-        # Not close(): that would go on delivering a request that we have given up on.
+        # close() would go on delivering a request that we have given up on. So would the kernel,
+        # from its own buffer, without a reset.
+        if not self.response.status:
+            with suppress(OSError):
+                sock = self._transport.get_extra_info("socket")
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
         self._is_closed = True
         self._transport.abort()
 
@@ -72,7 +87,7 @@ class Connection(PulledProtocol):
 
     def data_received(self, data: bytes) -> None:
         response = self.response
-        if response.complete:  # nobody asked for these bytes
+        if response.complete or self._is_closed:  # nobody asked for these bytes
             self.abort()
             return
         try:
@@ -83,10 +98,11 @@ class Connection(PulledProtocol):
         self._arrived(len(data))
 
     def connection_lost(self, exc: Exception | None) -> None:
-        cut_short = exc is not None or self._is_closed
+        # A bare FIN counts as an orderly close: many servers send no TLS closure alert.
+        if exc is None and not self._is_closed:
+            self.response.finish()
         self._is_closed = True
-        if not (self.response.complete or self._failure) and (cut_short or not self.response.finish()):
-            self._failure = _lost(exc)
+        self._failure = self._failure or _lost(exc)
         self._wake()
 
 

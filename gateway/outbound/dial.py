@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import ssl
+from contextlib import suppress
 
 import aiofastnet
 from aiohappyeyeballs import AddrInfoType, start_connection
@@ -52,14 +53,7 @@ async def dial(addresses: Addresses, context: ssl.SSLContext) -> Connection:
         sock.close()
         raise _not_connected(error) from None
     try:
-        await aiofastnet.create_connection(
-            asyncio.get_running_loop(),
-            lambda: connection,
-            sock=sock,
-            ssl=context,
-            server_hostname=address.origin.host,
-            ssl_handshake_timeout=_HANDSHAKE_SECONDS,
-        )
+        await _shake_hands(sock, connection, context, address.origin.host)
     except ssl.SSLCertVerificationError as error:
         raise certificate_refused(error.verify_code, str(error)) from None
     except (ssl.SSLEOFError, ssl.SSLSyscallError) as error:
@@ -68,7 +62,39 @@ async def dial(addresses: Addresses, context: ssl.SSLContext) -> Connection:
         raise handshake_failed(str(error)) from None
     except OSError as error:
         raise _not_connected(error) from None
+    connection.check_open()  # a server that has hung up already has been sent nothing
     return connection
+
+
+async def _shake_hands(
+    sock: socket.socket, connection: Connection, context: ssl.SSLContext, host: str
+) -> None:
+    def abort_if_made(done: asyncio.Task[object]) -> None:
+        if not done.cancelled() and done.exception() is None:
+            connection.abort()
+
+    handshake = asyncio.create_task(
+        aiofastnet.create_connection(
+            asyncio.get_running_loop(),
+            lambda: connection,
+            sock=sock,
+            ssl=context,
+            server_hostname=host,
+            ssl_handshake_timeout=_HANDSHAKE_SECONDS,
+        )
+    )
+    try:
+        await asyncio.wait([handshake])
+    except asyncio.CancelledError:
+        # A cancelled handshake leaves aiofastnet's timer running, and with it half a megabyte of buffers.
+        # One that fails is cleared away, so make it fail.
+        handshake.add_done_callback(abort_if_made)
+        with suppress(OSError):
+            sock.shutdown(socket.SHUT_RDWR)
+        raise
+    if error := handshake.exception():
+        sock.close()
+        raise error
 
 
 def certificate_refused(verify_code: int, cause: str) -> StepError:

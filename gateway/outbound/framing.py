@@ -78,6 +78,13 @@ class ResponseReader:
             self.complete = True  # RFC 9112, section 6.3
         return self.complete
 
+    def sole_value(self, lower_name: bytes) -> str | None:
+        """For a header that is no list, where joined repeats would be nonsense. None if they differ."""
+        lines = self.fields.split(b"\n")
+        pairs = zip(lines[::2], lines[1::2], strict=False)
+        values = {value.strip(b" \t") for name, value in pairs if name.lower() == lower_name}
+        return values.pop().decode("utf-8", "surrogateescape") if len(values) == 1 else None
+
     def _parse(self, data: bytes) -> None:
         if self.complete:
             self.keep_alive = False
@@ -128,7 +135,7 @@ class ResponseReader:
             self._parser = httptools.HttpResponseParser(self)  # the old one may still expect a body
 
     def on_body(self, chunk: bytes) -> None:
-        if self.complete:
+        if self.complete or not self.status:  # a 1xx has no body either
             raise _BeyondResponseError
         self.chunks.append(chunk)
         self._progressed = True

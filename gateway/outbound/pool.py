@@ -31,6 +31,8 @@ class Pool:
                 if connection.idle_since > oldest and connection.is_quiet():
                     return connection
                 connection.abort()
+                if connection.idle_since <= oldest:
+                    break  # the rest are older still, but may yet serve requests that can be repeated
         return None
 
     def release(self, connection: Connection) -> None:

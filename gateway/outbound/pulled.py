@@ -3,7 +3,7 @@
 import asyncio
 from typing import cast
 
-_READ_AHEAD = 512 * 2**10
+_READ_AHEAD = 64 * 2**10
 
 
 class PulledProtocol(asyncio.Protocol):
@@ -28,9 +28,15 @@ class PulledProtocol(asyncio.Protocol):
 
     def _arrived(self, size: int) -> None:
         self._unread += size
+        self._wake()
+        if self._unread > _READ_AHEAD:
+            # Paused from inside data_received, aiofastnet keeps TLS records that it has already read, and
+            # does not come back to them unless the peer sends more: the end of a body would be lost.
+            self._loop.call_soon(self._pause_if_behind)
+
+    def _pause_if_behind(self) -> None:
         if self._unread > _READ_AHEAD and not self._is_closed:
             self._transport.pause_reading()
-        self._wake()
 
     def _read_on(self) -> None:
         """All that has arrived has been taken."""

@@ -23,7 +23,8 @@ HOSTS_FILE = Path("/etc/hosts")  # where Kubernetes writes hostAliases; dnspytho
 _LONGEST_TTL = 300
 _TRY_SECONDS = 2
 _LOOKUP_SECONDS = 5
-_SECOND_FAMILY_SECONDS = 1  # some networks drop AAAA queries
+_AAAA_GRACE_SECONDS = 1  # some networks drop AAAA queries
+_PARTIAL_TTL = 5  # the family that gave no answer may be the only one that this host can reach
 _MOST_NAMES = 10_000
 
 
@@ -55,20 +56,24 @@ class Resolver:
         return outcome
 
     async def _look_up(self, name: str) -> Resolution | StepError:
-        queries = [asyncio.create_task(self._query(name, kind)) for kind in ("A", "AAAA")]
-        first = await next(asyncio.as_completed(queries))
-        has_addresses = isinstance(first, Resolution) and first.addresses
-        await asyncio.wait(queries, timeout=_SECOND_FAMILY_SECONDS if has_addresses else None)
+        ipv4, ipv6 = queries = [asyncio.create_task(self._query(name, kind)) for kind in ("A", "AAAA")]
+        first = await ipv4
+        is_enough = first is None or (isinstance(first, Resolution) and first.addresses)
+        await asyncio.wait([ipv6], timeout=_AAAA_GRACE_SECONDS if is_enough else None)
         outcomes = [query.result() for query in queries if not query.cancel()]
-        found = [each for each in outcomes if isinstance(each, Resolution) and each.addresses]
-        if found:
-            if len(self._cache) >= _MOST_NAMES:
-                self._cache.clear()
-            addresses = tuple(address for each in found for address in each.addresses)
-            self._cache[name] = Resolution(addresses, min(each.expires for each in found))
-            return self._cache[name]
         failures = [each for each in outcomes if isinstance(each, StepError)]
-        return failures[0] if failures and None not in outcomes else Resolution((), 0)
+        found = [each for each in outcomes if isinstance(each, Resolution) and each.addresses]
+        if not found:
+            return failures[0] if failures and None not in outcomes else Resolution((), 0)
+        expires = min(each.expires for each in found)
+        if len(outcomes) - len(failures) < len(queries):
+            expires = min(expires, monotonic() + _PARTIAL_TTL)
+        if len(self._cache) >= _MOST_NAMES:
+            self._cache.clear()
+        self._cache[name] = Resolution(
+            tuple(address for each in found for address in each.addresses), expires
+        )
+        return self._cache[name]
 
     async def _query(self, name: str, kind: str) -> Resolution | StepError | None:
         """None means that the name does not exist, for any kind of record."""

@@ -14,6 +14,7 @@ from gateway.policy.network import Network
 # No exception opens these. They are tried first, since some lie inside the ranges that one can open.
 _ALWAYS_CLOSED = {
     "0.0.0.0/8": "the unspecified network",
+    "100.96.0.96/32": "a cloud metadata address",  # Volcengine
     "100.100.100.200/32": "a cloud metadata address",  # Alibaba
     "168.63.129.16/32": "a cloud metadata address",  # Azure's WireServer, in public space
     "169.254.0.0/16": "link-local space",
@@ -30,6 +31,7 @@ _ALWAYS_CLOSED = {
     "3fff::/20": "documentation space",
     "fd00:42::42/128": "a cloud metadata address",  # Scaleway
     "fd00:c1::a9fe:a9fe/128": "a cloud metadata address",  # Oracle
+    "fd00:100::100:200/128": "a cloud metadata address",  # Alibaba
     "fd00:ec2::/32": "a cloud metadata address",  # AWS, with its DNS and pod identity agent
     "fd00:a9fe:a9fe::1/128": "a cloud metadata address",  # Akamai
     "fd20:ce::254/128": "a cloud metadata address",  # Google

@@ -3,6 +3,7 @@
 import json
 import socket
 import ssl
+import struct
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ import h11
 
 CLOSE = object()
 """As a reply, or among its pieces: close the connection here."""
+RESET = object()
+"""The same, with a TCP reset."""
 
 
 @dataclass
@@ -54,7 +57,7 @@ def redirect(location, status=302):
 class Api:
     """`api.on(path, *replies)` scripts a path; the last reply repeats. Other paths answer `{"ok": true}`.
 
-    A reply is bytes, CLOSE, an iterable of those, or a function from the `Seen` request to any of them.
+    A reply is bytes, CLOSE, RESET, an iterable of those, or a function from the `Seen` request to any of them.
     """
 
     def __init__(self, context, name="api.test", address="127.0.0.1", port=0):
@@ -112,8 +115,10 @@ class Api:
         script = self._script.get(seen.path) or [reply({"ok": True})]
         answer = script.pop(0) if len(script) > 1 else script[0]
         answer = answer(seen) if callable(answer) else answer
-        for piece in [answer] if answer is CLOSE or isinstance(answer, bytes) else answer:
-            if piece is CLOSE:
+        for piece in [answer] if answer in (CLOSE, RESET) or isinstance(answer, bytes) else answer:
+            if piece is RESET:
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            if piece in (CLOSE, RESET):
                 return False
             sock.sendall(piece)
         return True
