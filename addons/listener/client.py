@@ -1,8 +1,13 @@
-"""One client's connection. Its requests are handled one at a time, in order."""
+"""One client's connection. Its requests are handled one at a time, in order.
+
+The reader holds the state. While `requests` is not empty, a task is serving the first. `reading` is a
+request that has yet to arrive in full. `deadline` bounds each wait for the client, and never a handler's work.
+"""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from http import HTTPStatus
 from math import inf
 from time import monotonic
@@ -28,13 +33,12 @@ class Client(PulledProtocol):
     def __init__(self, handler: Handler, clients: set["Client"]) -> None:
         super().__init__()
         self.deadline = monotonic() + _FIRST_REQUEST_SECONDS
-        self.has_hung_up = False
+        self.has_hung_up = self.is_writing_paused = False
         self.on_hang_up: Callable[[], None] | None = None
         self._handler = handler
         self._clients = clients
         self._reader = RequestReader()
         self._task: asyncio.Task[None] | None = None
-        self._is_serving = self._is_timing_request = self._is_closing = self.is_writing_paused = False
 
     async def body(self, request: Incoming) -> AsyncIterator[bytes]:
         if not (request.complete or request.chunks) and b"expect" in request.headers:
@@ -45,6 +49,7 @@ class Client(PulledProtocol):
             if request.chunks:
                 data = b"".join(request.chunks)
                 request.chunks.clear()
+                self._read_on()
                 yield data
             else:
                 self._read_on()
@@ -73,39 +78,36 @@ class Client(PulledProtocol):
 
     def expire(self) -> None:
         """The deadline has passed."""
-        if self._is_timing_request and not (
-            self._is_closing or self.is_writing_paused or self._reader.is_broken
-        ):
-            self._fail(
-                ProblemError(408, "too_slow", f"The request did not arrive within {PATIENCE_SECONDS} s.")
-            )
-        else:
+        if self._reader.reading is None or self.is_writing_paused:
             self._transport.abort()
+        else:
+            message = f"The request did not arrive within {PATIENCE_SECONDS} s."
+            self._fail(ProblemError(408, "too_slow", message))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self._clients.add(self)
 
     def data_received(self, data: bytes) -> None:
-        if self._is_closing:
-            return
         reader = self._reader
+        requests, was_reading = reader.requests, reader.reading
+        was_serving = bool(requests)
         reader.feed(data)
-        if self._is_timing_request:
-            self.deadline += len(data) / SLOWEST_BYTES_PER_SECOND
-            if reader.requests and reader.requests[0].complete:
-                self._is_timing_request, self.deadline = False, inf
-        elif not self._is_serving and reader.is_mid_request:
-            self._time_request()
-        if self._is_serving:
+        if was_serving:
+            if not requests[0].complete:
+                self.deadline += len(data) / SLOWEST_BYTES_PER_SECOND
+            elif not self.is_writing_paused:
+                self.deadline = inf
             self._arrived(len(data))
-        elif reader.requests:
+        elif requests:
             self._start()
+        elif reader.reading is not was_reading:
+            self.deadline = monotonic() + PATIENCE_SECONDS
 
     def eof_received(self) -> bool:
         """A client that has only closed its sending side still gets its answers."""
         self._hang_up()
-        return self._is_serving and self._transport.can_write_eof()
+        return bool(self._reader.requests) and self._transport.can_write_eof()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._is_closed = True
@@ -120,61 +122,56 @@ class Client(PulledProtocol):
         self._wake()
 
     def _start(self) -> None:
-        self._is_serving = True
         self._task = asyncio.Task(self._serve(), loop=self._loop, eager_start=True)
 
     async def _serve(self) -> None:
-        requests = self._reader.requests
+        reader = self._reader
+        requests = reader.requests
         try:
-            while requests and not (self._is_closed or self._is_closing):
+            while requests:
                 request = requests[0]
-                if request.complete:
-                    self._is_timing_request, self.deadline = False, inf
-                else:
-                    self._time_request()
+                self.deadline = inf if request.complete else monotonic() + PATIENCE_SECONDS
                 await self._handler(self, request)
+                self.on_hang_up = None
                 if self.is_writing_paused:
                     await self.flushed()
                 requests.popleft()
-                if not request.keep_alive or (self.has_hung_up and not requests):
-                    self._close(gently=not request.complete)
+                if self._is_closed or not request.keep_alive or (self.has_hung_up and not requests):
+                    self._close(may_send_more=bool(requests) or not request.complete)
+                    return
         except Exception:
             log.exception("A connection met a bug, and was dropped.")
+            reader.stop()
             self._transport.abort()
-        self._is_serving, self.on_hang_up = False, None
-        if not self._is_closing:
-            self.deadline = monotonic() + _IDLE_SECONDS
-            if self._reader.is_mid_request:
-                self._time_request()
-            self._read_on()
+        self.deadline = monotonic() + (_IDLE_SECONDS if reader.reading is None else PATIENCE_SECONDS)
+        self._read_on()
 
-    def _time_request(self) -> None:
-        if not self._is_timing_request:
-            self._is_timing_request, self.deadline = True, monotonic() + PATIENCE_SECONDS
-
-    def _close(self, gently: bool) -> None:
-        """Closing on unread bytes resets the connection, and the client may then never see its answer."""
-        self._is_closing, self.deadline = True, monotonic() + PATIENCE_SECONDS
-        self._reader.requests.clear()
-        if not gently or self.has_hung_up:
+    def _close(self, may_send_more: bool) -> None:
+        self._reader.stop()
+        self.deadline = monotonic() + PATIENCE_SECONDS
+        if self._is_closed:
+            return
+        if self.has_hung_up or not may_send_more:
             self._transport.close()
             return
+        # Closing on unread bytes resets the connection, and the client may then never see its answer.
         if self._transport.can_write_eof():
-            self._transport.write_eof()
+            with suppress(OSError):
+                self._transport.write_eof()
         self._read_on()
 
     def _hang_up(self) -> None:
         self.has_hung_up = True
         if self.on_hang_up is not None:
             self.on_hang_up()
-        if self._reader.is_mid_request and not self._is_closing:
+        if self._reader.reading is not None:
             self._fail(ProblemError(400, "not_http", "The request ended before it was complete."))
         self._wake()
 
     def _fail(self, problem: ProblemError) -> None:
+        was_serving = bool(self._reader.requests)
         self._reader.fail(problem)
-        self.deadline = inf
-        if self._is_serving:
+        if was_serving:
             self._wake()
         else:
             self._start()

@@ -33,19 +33,15 @@ class Incoming:
 
 
 class RequestReader:
-    __slots__ = ("_allowance", "_in_body", "_parser", "_progressed", "_reading", "is_broken", "requests")
+    __slots__ = ("_allowance", "_in_body", "_parser", "_progressed", "is_broken", "reading", "requests")
 
     def __init__(self) -> None:
         self.requests: deque[Incoming] = deque()
         self.is_broken = False
         self._parser = httptools.HttpRequestParser(self)
-        self._reading: Incoming | None = None
+        self.reading: Incoming | None = None  # begun, and not yet complete
         self._in_body = self._progressed = False
         self._allowance = MAX_HEAD_BYTES
-
-    @property
-    def is_mid_request(self) -> bool:
-        return self._reading is not None
 
     def feed(self, data: bytes) -> None:
         # httptools has no limit of its own, so a head is counted before it is fed.
@@ -65,10 +61,15 @@ class RequestReader:
         if self.is_broken:
             return
         self.is_broken = True
-        request = self._reading or Incoming()
+        request, self.reading = self.reading or Incoming(), None
         request.problem, request.keep_alive = problem, False
         if not self._in_body:
             self.requests.append(request)
+
+    def stop(self) -> None:
+        """Drops the requests that wait, and ignores all that follows."""
+        self.is_broken, self.reading = True, None
+        self.requests.clear()
 
     def _parse(self, data: bytes) -> bytes:
         """Returns what is left to feed."""
@@ -87,7 +88,7 @@ class RequestReader:
         A new parser is shown a head with the same framing and no offer, and so reads it.
         """
         request = self.requests[-1]
-        request.complete, self._reading, self._in_body = False, request, True
+        request.complete, self.reading, self._in_body = False, request, True
         framing = [
             b"%s: %s\r\n" % (name, request.headers[name]) for name in _FRAMING if name in request.headers
         ]
@@ -98,25 +99,25 @@ class RequestReader:
 
     def on_url(self, part: bytes) -> None:
         if not self._in_body:
-            self._reading = request = self._reading or Incoming()
+            self.reading = request = self.reading or Incoming()
             request.target += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._reading is not None and not self._in_body:
-            self._reading.headers[name.lower()] = value
+        if self.reading is not None and not self._in_body:
+            self.reading.headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
-        if (request := self._reading) is not None and not self._in_body:
+        if (request := self.reading) is not None and not self._in_body:
             request.method, request.keep_alive = self._parser.get_method(), self._parser.should_keep_alive()
             self.requests.append(request)
             self._in_body = self._progressed = True
 
     def on_body(self, chunk: bytes) -> None:
-        if self._reading is not None:
-            self._reading.chunks.append(chunk)
+        if self.reading is not None:
+            self.reading.chunks.append(chunk)
             self._progressed = True
 
     def on_message_complete(self) -> None:
-        if self._reading is not None:
-            self._reading.complete = True
-        self._reading, self._in_body = None, False
+        if self.reading is not None:
+            self.reading.complete = True
+        self.reading, self._in_body = None, False

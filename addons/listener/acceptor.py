@@ -1,0 +1,63 @@
+"""A listening socket.
+
+Not aiofastnet's server: out of file descriptors, that one spins, with a traceback at every turn.
+"""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable
+from math import inf
+from time import monotonic
+
+log = logging.getLogger(__name__)
+
+_BACKLOG = 4096
+_AT_ONCE = 64  # then the connections that are open have their turn
+_REST_SECONDS = 0.05
+_BETWEEN_WARNINGS_SECONDS = 60
+
+
+class Acceptor:
+    """`sockets` and `close` are what mitmproxy asks of a server. An empty `host` is every interface."""
+
+    def __init__(self, host: str, port: int, welcome: Callable[[socket.socket], None]) -> None:
+        is_dual = not host and socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET
+        self._socket = socket.create_server(
+            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=is_dual
+        )
+        self._socket.setblocking(False)
+        self.sockets = [self._socket]
+        self._welcome = welcome
+        self._loop = asyncio.get_running_loop()
+        self._warned = -inf
+        self._listen()
+
+    def close(self) -> None:
+        while self.sockets:
+            self._loop.remove_reader(self._socket.fileno())
+            self.sockets.pop().close()
+
+    def _listen(self) -> None:
+        if self.sockets:
+            self._loop.add_reader(self._socket.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        for _ in range(_AT_ONCE):
+            try:
+                sock, _address = self._socket.accept()
+            except (BlockingIOError, ConnectionAbortedError):
+                return
+            except OSError as error:
+                self._rest(error)
+                return
+            self._welcome(sock)
+
+    def _rest(self, error: OSError) -> None:
+        """Meanwhile, new connections wait in the kernel's backlog."""
+        self._loop.remove_reader(self._socket.fileno())
+        self._loop.call_later(_REST_SECONDS, self._listen)
+        if monotonic() - self._warned > _BETWEEN_WARNINGS_SECONDS:
+            self._warned = monotonic()
+            log.warning("New connections have to wait: %s.", error.strerror)
