@@ -1,8 +1,10 @@
 """What every kind of credential is to the engine."""
 
+import asyncio
 import time
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from typing import Protocol
 
 from gateway.credentials.errors import UnusableError
 from gateway.credentials.redaction import Redactor
@@ -16,6 +18,12 @@ type Retired = Mapping[str, float]  # secrets no longer sent, oldest first, and 
 
 _REMEMBER_SECONDS = 3600
 _MAX_RETIRED = 64
+_HASHED_ON_THE_LOOP = 256 * 1024
+
+
+class Hash(Protocol):
+    def update(self, data: bytes, /) -> None: ...
+    def digest(self) -> bytes: ...
 
 
 class Credential:
@@ -26,9 +34,9 @@ class Credential:
     client_certificate: ClientCertificate | None = None
     certificate_expiry: float | None = None
 
-    def __init__(self, id: str, spec: CredentialSpec, secrets: Secrets) -> None:  # noqa: A002
+    def __init__(self, name: str, spec: CredentialSpec, secrets: Secrets) -> None:
         """Raises UnusableError. Runs for each of thousands of credentials, so slow work waits for a use."""
-        self.id = id
+        self.id = name
         self.spec = spec
         self.secrets = secrets
         self.retired: Retired = {}
@@ -79,6 +87,14 @@ def with_headers(request: Request, headers: Headers, names: frozenset[str]) -> R
     """`request` with `headers` in place of any of its own that is among the lower-case `names`."""
     kept = [header for header in request.headers if header[0].lower() not in names]
     return Request(request.method, request.url, kept + headers, request.body)
+
+
+async def digest_body(state: Hash, body: bytes) -> bytes:
+    if len(body) > _HASHED_ON_THE_LOOP:
+        await asyncio.to_thread(state.update, body)
+    else:
+        state.update(body)
+    return state.digest()
 
 
 def one_line(field: str, secret: str) -> str:

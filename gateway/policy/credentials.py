@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Annotated, ClassVar, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from gateway.model.http import TOKEN
 from gateway.model.patterns import OriginPattern
@@ -186,7 +186,7 @@ class ClientCredentialsSpec(CredentialSpec, frozen=True, kw_only=True, tag="oaut
     client_secret: Secret
     client_auth: Literal["basic", "body"] = "basic"
     scopes: tuple[Text, ...] = ()
-    params: dict[str, str] = {}  # such as `audience` or `resource`
+    params: dict[str, str] = field(default_factory=dict)  # such as `audience` or `resource`
 
     secret_fields = ("client_secret",)
 
@@ -231,7 +231,7 @@ class GithubAppSpec(CredentialSpec, frozen=True, kw_only=True, tag="github_app")
     private_key: Secret
     api_url: str = "https://api.github.com"
     repositories: tuple[Text, ...] = ()
-    permissions: dict[str, Literal["read", "write", "admin"]] = {}
+    permissions: dict[str, Literal["read", "write", "admin"]] = field(default_factory=dict)
 
     secret_fields = ("private_key",)
 

@@ -51,7 +51,11 @@ def refuse_clear(fields: Iterable[tuple[str, object]]) -> None:
 
 
 def check_service_url(name: str, url: str) -> None:
-    parts = urlsplit(url)
+    try:
+        parts = urlsplit(url)
+        _ = parts.port
+    except ValueError:
+        raise ValueError(f"the host or port of {name} is malformed") from None
     is_local = parts.scheme == "http" and parts.hostname in ("127.0.0.1", "::1", "localhost")
     if not (parts.scheme == "https" or is_local) or not parts.hostname or "@" in parts.netloc:
         raise ValueError(f"write {name} as an https URL with no user name (http is for localhost only)")

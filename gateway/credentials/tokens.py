@@ -1,0 +1,119 @@
+"""Short-lived bearer tokens: one request serves any crowd, and a token is replaced before it expires."""
+
+import asyncio
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from gateway.credentials.credential import Credential, Secrets, one_line, with_headers
+from gateway.credentials.errors import UnusableError, unavailable
+from gateway.model.errors import Code, StepError
+from gateway.model.http import Request, Response, Send
+from gateway.policy.credentials import CredentialSpec
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_LIFETIME_SECONDS = 300
+_MAX_LIFETIME_SECONDS = 86_400
+_MAX_TOKEN_LENGTH = 16_384
+_EARLY_RETRY_SECONDS = 5
+
+
+class Token(msgspec.Struct, frozen=True):
+    value: str
+    lifetime: float
+
+    def __repr__(self) -> str:
+        return "Token()"
+
+
+class TokenCredential(Credential, ABC):
+    """A kind need only say how to get a token."""
+
+    def __init__(self, name: str, spec: CredentialSpec, secrets: Secrets) -> None:
+        super().__init__(name, spec, secrets)
+        self._names = spec.header_names
+        self._token = ""
+        self._header = ("Authorization", "")
+        self._refresh_at = self._expires_at = 0.0
+        self._fetching: asyncio.Task[StepError | None] | None = None
+
+    @abstractmethod
+    async def fetch(self, send: Send) -> Token:
+        """Never runs twice at once, and no step can cancel it. Raises StepError or UnusableError."""
+
+    async def apply(self, request: Request, send: Send) -> Request:
+        now = time.monotonic()
+        if now >= self._refresh_at:
+            if self._fetching is None or self._fetching.done():
+                self._fetching = asyncio.create_task(self._refresh(send))
+            if now >= self._expires_at and (failure := await asyncio.shield(self._fetching)):
+                # Each waiter gets its own, since the engine adds to the errors that it catches.
+                raise StepError(failure.code, failure.message, cause=failure.cause)
+        return with_headers(request, [self._header], self._names)
+
+    def rejected(self, sent: Request) -> bool:
+        if self._header in sent.headers:  # otherwise it has been replaced already
+            self._refresh_at = self._expires_at = 0.0
+        return True
+
+    def exposed(self) -> Iterable[str]:
+        return [self._token]
+
+    async def _refresh(self, send: Send) -> StepError | None:
+        async def send_for_token(request: Request) -> Response:
+            try:
+                return await send(request)
+            except StepError as error:
+                message = f"The token request failed. {error.message}"
+                raise StepError(error.code, message, cause=error.cause) from None
+
+        asked_at = time.monotonic()
+        try:
+            self._keep(await self.fetch(send_for_token), asked_at)
+        except UnusableError as error:
+            failure = unavailable(str(error))
+        except StepError as error:
+            failure = error
+        except Exception as error:  # nobody may be waiting, and asyncio would log the exception's text
+            failure = StepError(Code.INTERNAL_ERROR, "The token request failed.", cause=type(error).__name__)
+        else:
+            return None
+        if (now := time.monotonic()) < self._expires_at:
+            self._refresh_at = min(now + _EARLY_RETRY_SECONDS, self._expires_at)
+            log.warning("The token of %s could not be replaced early. %s", self.id, failure.message)
+        return failure
+
+    def _keep(self, token: Token, asked_at: float) -> None:
+        self.retire([self._token] if self._token else [])
+        self._token = token.value
+        self._header = ("Authorization", f"Bearer {token.value}")
+        self._refresh_at = asked_at + token.lifetime - min(token.lifetime / 4, 300)
+        self._expires_at = asked_at + token.lifetime - min(token.lifetime / 10, 30)  # it has yet to travel
+
+
+def token_from(value: object, lifetime: float | None) -> Token:
+    try:
+        text = one_line("token", value if isinstance(value, str) and len(value) <= _MAX_TOKEN_LENGTH else "")
+    except UnusableError:
+        raise no_token("was answered without a usable token") from None
+    return Token(
+        text, min(_DEFAULT_LIFETIME_SECONDS if lifetime is None else lifetime, _MAX_LIFETIME_SECONDS)
+    )
+
+
+def fields_of(response: Response) -> dict[str, Any]:
+    """The JSON object in the body, or an empty one."""
+    try:
+        return msgspec.json.decode(response.body, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return {}
+
+
+def no_token(what_happened: str) -> StepError:
+    message = f"The token request {what_happened}."
+    return StepError(Code.CREDENTIAL_UNAVAILABLE, message, cause=message)
