@@ -20,12 +20,13 @@ class Call:
     size: int = KB
     upload: int = 0
     host: str = f"h{HOST}.{DOMAIN}"
+    holds: str = MARK
     envelope: dict[str, Any] = field(default_factory=dict)
     parameters: dict[str, Any] = field(default_factory=dict)
 
     @property
     def method(self) -> str:
-        return "POST" if self.upload else "GET"
+        return "POST" if self.route == "post" else "GET"
 
     @property
     def api_requests(self) -> int:
@@ -56,7 +57,7 @@ class Exchange:
 
 
 def as_step(call: Call, api: Api) -> Exchange:
-    return Exchange(door_request("/v1/steps", call.step(api)), starts='{"ok":true')
+    return Exchange(door_request("/v1/steps", call.step(api)), '{"ok":true', call.holds)
 
 
 def as_proxied(call: Call, api: Api) -> Exchange:

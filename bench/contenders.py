@@ -1,5 +1,6 @@
 """The proxies under comparison. Each runs on one core, verifies the API, adds the token and logs a line."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ class Contender:
     log: Path
     exchange: Callable[[Call, Api], Exchange] = as_proxied
     gateway: GatewayProcess | None = None
+    start_seconds: float = 0
 
 
 @contextmanager
@@ -36,9 +38,11 @@ def stepguard(
     with (folder / "audit.jsonl").open("ab") as log:
         gateway = GatewayProcess(write_policy(folder, policy or rig.policy()), stdout=log, env=env, **options)
         try:
+            started = time.perf_counter()
             with pinned(*cores):
                 gateway.start()
-            yield Contender(STEPGUARD, gateway.process.pid, gateway.port, Path(log.name), as_step, gateway)
+            seconds, pid = time.perf_counter() - started, gateway.process.pid
+            yield Contender(STEPGUARD, pid, gateway.port, Path(log.name), as_step, gateway, seconds)
         finally:
             gateway.stop()
 

@@ -1,15 +1,23 @@
 """Bodies of a given size. Each ends with MARK, so an answer that holds it was read to its end."""
 
+import base64
 import json
 from collections.abc import Callable
+from random import Random
+from urllib.parse import urlencode
+
+from tests.support.bodies import page_of, pdf_of
 
 MARK = "end-of-document"
+MARK_IN_BASE64 = base64.b64encode(MARK.encode()).decode()
 KB, MB = 10**3, 10**6
+
+_PAGE_BYTES = 20 * KB
 
 
 def document(kind: str, size: int) -> bytes:
-    """At least `size` bytes, and at most a record more."""
-    return _KINDS[kind](size)
+    """About `size` bytes: whole records, or whole pages."""
+    return KINDS[kind](size)
 
 
 def size_name(size: int) -> str:
@@ -26,12 +34,57 @@ def _contact(number: int) -> dict[str, object]:
     }
 
 
-def _records(size: int, write: Callable[[int], str]) -> str:
-    return "".join(map(write, range(-(-size // len(write(0))))))
+def _records(size: int, write: Callable[[dict[str, object]], str]) -> str:
+    count = -(-size // len(write(_contact(0))))
+    return "".join(write(_contact(number)) for number in range(count))
+
+
+def _line(contact: dict[str, object]) -> str:
+    return ",".join(map(str, contact.values())) + "\r\n"
 
 
 def _json(size: int) -> bytes:
-    return f'[{_records(size, lambda n: json.dumps(_contact(n)) + ",")}"{MARK}"]'.encode()
+    return f'[{_records(size, lambda contact: json.dumps(contact) + ",")}"{MARK}"]'.encode()
 
 
-_KINDS = {"json": _json}
+def _form(size: int) -> bytes:
+    return f"{_records(size, lambda contact: urlencode(contact) + '&')}last={MARK}".encode()
+
+
+def _xml(size: int) -> bytes:
+    def element(contact: dict[str, object]) -> str:
+        return f"<contact>{''.join(f'<{key}>{value}</{key}>' for key, value in contact.items())}</contact>"
+
+    return f"<list>{_records(size, element)}<last>{MARK}</last></list>".encode()
+
+
+def _csv(size: int) -> bytes:
+    return f"{','.join(_contact(0))}\r\n{_records(size, _line)}0,,,,{MARK}\r\n".encode()
+
+
+def _text(size: int) -> bytes:
+    return f"{_records(size, _line)}{MARK}".encode()
+
+
+def _pdf(size: int) -> bytes:
+    """Each page has 40 lines of text, and a comment that weighs as much as a picture would."""
+    lines, random = _text(3 * KB).splitlines()[:-1], Random(0)
+    pictures = (base64.b64encode(random.randbytes(_PAGE_BYTES - 1500)) for _ in range(size // _PAGE_BYTES))
+    pages = [b"%" + picture + b"\n" + page_of(*lines) for picture in pictures]
+    return pdf_of(*pages, page_of(*lines[:5], MARK.encode()))
+
+
+def _binary(size: int) -> bytes:
+    block = Random(0).randbytes(999)  # a multiple of 3, so that base64 spells the mark as MARK_IN_BASE64
+    return block * (size // len(block)) + MARK.encode()
+
+
+KINDS = {
+    "json": _json,
+    "form": _form,
+    "xml": _xml,
+    "csv": _csv,
+    "text": _text,
+    "pdf": _pdf,
+    "binary": _binary,
+}

@@ -3,15 +3,17 @@
 import itertools
 import signal
 import socket
+import ssl
 import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from http.client import HTTPResponse
+from http.client import HTTPException, HTTPResponse
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
+from bench.api import DOMAIN
 from bench.calls import HOST, SERIAL, Exchange
 from bench.programs import BenchError, find
 
@@ -64,25 +66,39 @@ def crowding(port: int, exchange: Exchange, crowd: Crowd) -> Iterator[Tally]:
 
 
 class Client:
-    """One kept connection."""
+    """One kept connection. `tls` is for calling the API with no proxy between."""
 
-    def __init__(self, port: int) -> None:
-        self._socket = socket.create_connection(("127.0.0.1", port), timeout=120)
+    def __init__(self, port: int, tls: ssl.SSLContext | None = None) -> None:
+        plain = socket.create_connection(("127.0.0.1", port), timeout=120)
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = tls.wrap_socket(plain, server_hostname=f"direct.{DOMAIN}") if tls else plain
 
     def close(self) -> None:
         self._socket.close()
 
     def call(self, exchange: Exchange) -> float:
         """The seconds that a successful call took."""
+        started = self.send(exchange)
+        return self.receive(exchange) - started
+
+    def send(self, exchange: Exchange) -> float:
+        """When the first byte left."""
         request = exchange.request.replace(SERIAL.encode(), b"%012d" % next(_serials))
         request = request.replace(HOST.encode(), b"0000")
         started = time.perf_counter()
         self._socket.sendall(request)
-        with HTTPResponse(self._socket) as response:
-            response.begin()
-            body = response.read()
-        seconds = time.perf_counter() - started
+        return started
+
+    def receive(self, exchange: Exchange) -> float:
+        """When the last byte of a successful answer came."""
+        try:
+            with HTTPResponse(self._socket) as response:
+                response.begin()
+                body = response.read()
+        except (OSError, HTTPException) as error:
+            raise BenchError(f"no whole answer came: {error!r}") from None
+        ended = time.perf_counter()
         whole = body.startswith(exchange.starts.encode()) and body.rfind(exchange.holds.encode()) >= 0
         if response.status != 200 or not whole:
             raise BenchError(f"an answer failed: {response.status} {body[:400].decode(errors='replace')}")
-        return seconds
+        return ended

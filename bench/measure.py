@@ -11,13 +11,10 @@ from bench.api import IMPOSTOR
 from bench.calls import Call
 from bench.contenders import Contender
 from bench.load import Client, Crowd, crowding
-from bench.profiling import profiling
-from bench.programs import BenchError
+from bench.profiling import PROFILE_SECONDS, profiling
+from bench.programs import BenchError, comes_true
 from bench.rig import Rig
 from bench.usage import cpu_seconds
-
-_PATIENCE = 3
-_PROFILE_SECONDS = 8
 
 
 @dataclass(frozen=True)
@@ -49,19 +46,19 @@ def compare(rig: Rig, trials: Mapping[str, Trial], longer: float = 1) -> dict[st
     """The median figures of each trial, after a warm-up. `longer` multiplies the length of a round."""
     seconds = rig.settings.seconds * longer
     for trial in trials.values():
-        sample(rig, trial, seconds / 2)
+        sample(rig, trial, seconds / 2, lead_in=3 * trial.crowd.hosts)
     runs = {name: partial(sample, rig, trial, seconds) for name, trial in trials.items()}
     samples = in_turns(rig.settings.rounds, runs)
     for name, trial in trials.items():
         if rig.settings.profiler and trial.contender.gateway:
             with profiling(rig.settings.profiler, trial.contender.pid, name):
-                sample(rig, trial, _PROFILE_SECONDS)
+                sample(rig, trial, PROFILE_SECONDS)
     return {
         name: Figures(*map(median, zip(*map(astuple, each), strict=True))) for name, each in samples.items()
     }
 
 
-def sample(rig: Rig, trial: Trial, seconds: float) -> Figures:
+def sample(rig: Rig, trial: Trial, seconds: float, lead_in: int = 0) -> Figures:
     """Measures a window inside a longer run, so that no contender is charged for the run's start or end."""
     contender, call, crowd = trial.contender, trial.call, trial.crowd
 
@@ -74,13 +71,13 @@ def sample(rig: Rig, trial: Trial, seconds: float) -> Figures:
     logged, called = contender.log.stat().st_size, calls()
     try:
         with crowding(contender.port, contender.exchange(call, rig.api), crowd) as tally:
-            _comes_true(lambda: calls() - called >= 3 * max(crowd.clients, crowd.hosts))
+            comes_true(lambda: calls() - called >= max(3 * crowd.clients, lead_in))
             before = reading()
             time.sleep(seconds)
             cpu, count, elapsed = (end - start for start, end in zip(before, reading(), strict=True))
         if not count or calls() - called < tally.answers:
             raise BenchError("the API saw fewer calls than were answered")
-        if not _comes_true(lambda: _lines_since(contender, logged) >= tally.answers):
+        if not comes_true(lambda: _lines_since(contender, logged) >= tally.answers):
             raise BenchError("fewer lines were logged than requests answered")
     except BenchError as error:
         raise BenchError(f"{contender.name}: {error}") from None
@@ -112,11 +109,4 @@ def _let_settle(contender: Contender) -> None:
         time.sleep(0.02)
         return cpu_seconds(contender.pid) - before < 0.002
 
-    _comes_true(is_idle)
-
-
-def _comes_true(check: Callable[[], bool]) -> bool:
-    deadline = time.monotonic() + _PATIENCE
-    while not (passed := check()) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return passed
+    comes_true(is_idle)

@@ -11,6 +11,7 @@ from tempfile import mkdtemp
 
 from bench.programs import BenchError, find
 
+PROFILE_SECONDS = 8
 PROFILERS = {
     # Collapsed stacks, which speedscope and flamegraph.pl read.
     "py-spy": "record --format=raw --rate=500 --nonblocking --subprocesses --output={output} --pid={pid}",

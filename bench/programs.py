@@ -5,13 +5,13 @@ import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from string import Template
 
 from tests.support.outside import ROOT
-from tests.support.ports import eventually
 
 CORES = sorted(os.sched_getaffinity(0))
 LOAD_CORE, PROXY_CORE = CORES[0], CORES[-1]
@@ -66,8 +66,8 @@ def serving(command: Sequence[object], port: int, core: int, log: Path) -> Itera
     with log.open("ab") as out, pinned(core):
         process = subprocess.Popen(list(map(str, command)), stdout=out, stderr=out)
     try:
-        eventually(lambda: process.poll() is not None or is_listening(port), 60)
-        if process.poll() is not None:
+        listens = comes_true(lambda: process.poll() is not None or is_listening(port), seconds=60)
+        if not listens or process.poll() is not None:
             raise BenchError(f"{command[0]} did not start:\n{log.read_text()[-2000:]}")
         yield process
     finally:
@@ -78,3 +78,10 @@ def serving(command: Sequence[object], port: int, core: int, log: Path) -> Itera
 def is_listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def comes_true(check: Callable[[], bool], seconds: float = 3) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (passed := check()) and time.monotonic() < deadline:
+        time.sleep(0.003)
+    return passed

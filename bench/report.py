@@ -31,7 +31,14 @@ class Chart:
 type Finding = Table | Target | Chart
 
 
-def targets_table(targets: Sequence[Target]) -> Table:
+def tables(findings: Sequence[Finding]) -> list[str]:
+    """In Markdown, with the targets last."""
+    targets = [each for each in findings if isinstance(each, Target)]
+    found = [*(each for each in findings if isinstance(each, Table)), _targets_table(targets)]
+    return [_markdown(table) for table in found if table.rows]
+
+
+def _targets_table(targets: Sequence[Target]) -> Table:
     rows = [
         [
             t.name,
@@ -44,7 +51,7 @@ def targets_table(targets: Sequence[Target]) -> Table:
     return Table(["Target", "Measured", "At most", "Verdict"], rows)
 
 
-def markdown(table: Table) -> str:
+def _markdown(table: Table) -> str:
     lines = [
         [cell if isinstance(cell, str) else number(cell) for cell in row]
         for row in (table.columns, *table.rows)
@@ -57,4 +64,4 @@ def markdown(table: Table) -> str:
 
 def number(value: float) -> str:
     """About three significant digits."""
-    return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f}"
+    return f"{value:,.{0 if isinstance(value, int) or abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f}"

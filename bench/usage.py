@@ -7,8 +7,6 @@ from contextlib import suppress
 
 import psutil
 
-MB = 10**6
-
 
 def cpu_seconds(pid: int) -> float:
     return _total(pid, _cpu_seconds)

@@ -1,1 +1,4 @@
-"""Each module has `run(rig)`, which yields findings. bench/__main__.py lists them."""
+"""Each suite is a module with `run(rig)`, which yields findings."""
+
+_NAMES = "headline traffic latency features validation formats stalls memory policy journal startup"
+SUITES = {name: f"{__name__}.{name}" for name in _NAMES.split()}

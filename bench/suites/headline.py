@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from bench.contenders import ENVOY, MITMDUMP, STEPGUARD, all_contenders
+from bench.documents import MB
 from bench.measure import Trial, check_verifies_tls, compare
 from bench.report import Chart, Finding, Table, Target
 from bench.rig import Rig
-from bench.usage import MB, resident_bytes
+from bench.usage import resident_bytes
 
 
 def run(rig: Rig) -> Iterator[Finding]:
