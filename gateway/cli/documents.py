@@ -31,5 +31,10 @@ def read_document(file: BinaryIO) -> bytes:
 
 def problem_lines(name: str, error: ProblemError) -> list[str]:
     if not isinstance(error, InvalidStepError):
-        return [f"{name}: {error.detail}"]
-    return [": ".join(filter(None, (name, f.step, f.field, f.message))) for f in error.faults]
+        return [printable(f"{name}: {error.detail}")]
+    return [printable(": ".join(filter(None, (name, f.step, f.field, f.message)))) for f in error.faults]
+
+
+def printable(line: str) -> str:
+    """Ids and keys come from the file, and must not start a line or steer the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)

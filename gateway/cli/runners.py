@@ -3,7 +3,7 @@
 import os
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import click
 
@@ -47,7 +47,9 @@ def run_here(policy: Path | None, caller: str | None, show_audit: bool, data: by
 def run_there(url: str, token_file: Path | None, data: bytes) -> tuple[int, bytes]:
     """`http.client` follows no redirect, obeys no proxy variable and repeats nothing."""
     headers = {"Content-Type": "application/json"}
-    token = token_file.read_text("utf-8-sig") if token_file else os.environ.get("STEPGUARD_TOKEN", "")
+    token = (
+        token_file.read_text("utf-8-sig", "replace") if token_file else os.environ.get("STEPGUARD_TOKEN", "")
+    )
     if token := token.strip():
         if not (token.isascii() and token.isprintable()):
             raise click.UsageError("The caller's token must be one line of printable ASCII.")
@@ -56,6 +58,7 @@ def run_there(url: str, token_file: Path | None, data: bytes) -> tuple[int, byte
         parts = urlsplit(url)
         kind = {"http": HTTPConnection, "https": HTTPSConnection}[parts.scheme]
         connection = kind(parts.netloc, timeout=_CONNECT_SECONDS)
+        path = quote(parts.path.rstrip("/").removesuffix("/v1/steps"), safe="/%")
     except (KeyError, ValueError, HTTPException):
         raise click.BadParameter(
             "write a URL such as http://127.0.0.1:8470.", param_hint="--gateway"
@@ -65,12 +68,10 @@ def run_there(url: str, token_file: Path | None, data: bytes) -> tuple[int, byte
         connection.connect()
         connection.sock.settimeout(None)  # the step's own limits bound the wait
         fate = "The step may have been carried out."
-        connection.request(
-            "POST", f"{parts.path.rstrip('/').removesuffix('/v1/steps')}/v1/steps", data, headers
-        )
+        connection.request("POST", f"{path}/v1/steps", data, headers)
         response = connection.getresponse()
         answer = response.read()
-    except (OSError, HTTPException) as error:
+    except (OSError, HTTPException, UnicodeError) as error:
         raise click.ClickException(f"The gateway did not answer ({error}). {fate}") from None
     is_ours = answer.startswith(b'{"ok":' if response.status == 200 else b'{"type":')
     if not is_ours:

@@ -16,7 +16,7 @@ def validate(files: tuple[BinaryIO, ...], policy: Path | None, caller: str | Non
     Files are JSON or YAML, and {{ }} is read as a template still to be rendered.
     Exits 0, or 2 if any is invalid.
     """
-    from gateway.cli.documents import problem_lines, read_document
+    from gateway.cli.documents import printable, problem_lines, read_document
     from gateway.model.errors import ProblemError
     from gateway.step.flows import validate_flow
 
@@ -31,5 +31,8 @@ def validate(files: tuple[BinaryIO, ...], policy: Path | None, caller: str | Non
             click.echo("\n".join(problem_lines(file.name, error)), err=True)
             continue
         reached = [*validity.origins, *(["a templated origin"] if validity.templated_origins else [])]
-        click.echo(f"{file.name}: valid; calls {', '.join(reached) or 'nothing'}")
+        line = f"{file.name}: valid; calls {', '.join(reached) or 'nothing'}"
+        if validity.skipped:
+            line += f"; not HTTP steps: {', '.join(validity.skipped)}"
+        click.echo(printable(line))
     raise SystemExit(0 if is_valid else INVALID)

@@ -4,18 +4,20 @@ import asyncio
 
 from gateway.engine.visit import Visit
 from gateway.engine.volume import Location, read_file
+from gateway.model.errors import Code, StepError
 from gateway.step.decoding import utf8_document
 from gateway.step.plan import Plan
 from gateway.step.planning import Planner
 
 HEAVY_BYTES = 64 * 2**10  # above this, checking a document is done in a thread, so that other steps go on
+_HEAVY_TEMPLATED_BYTES = 8 * 2**10  # templates can grow to the square of their size
 
 
 async def plan_step(visit: Visit, data: bytes) -> Plan:
     record, policy = visit.record, visit.snapshot.policy
     planner = Planner(policy, visit.caller)
     try:
-        if len(data) > HEAVY_BYTES:
+        if len(data) > _HEAVY_TEMPLATED_BYTES and (len(data) > HEAVY_BYTES or b"{{" in data):
             plan = await asyncio.to_thread(lambda: planner.plan(utf8_document(data)))
         else:
             plan = planner.plan(utf8_document(data))
@@ -43,3 +45,6 @@ async def attach_file(visit: Visit, plan: Plan) -> None:
     hold.take(size)
     plan.body = await asyncio.to_thread(lambda: attachment.body(read_file(location, attachment.max_bytes)))
     visit.record.request_bytes = len(plan.body.data)
+    if len(plan.body.data) > (limit := plan.profile.max_request_bytes):
+        message = f"With the file in it, the request body exceeds the limit of {limit:,} bytes."
+        raise StepError(Code.REQUEST_TOO_LARGE, message)

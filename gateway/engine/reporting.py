@@ -41,7 +41,7 @@ async def report_answer(visit: Visit, call: Call, answer: Answer, result: Result
     result.output = _output(visit, call, answer, parsed)
     result.mapped = parsed.mapped
     if "link" in answer.headers:
-        result.links = parse_links(answer.headers["link"], answer.url) or None
+        result.links = _links(call, answer) or None
     if not parsed.succeeded:
         raise StepError(Code.ERROR_BODY, "The answer does not meet success_when.")
 
@@ -65,6 +65,12 @@ async def report_failure(visit: Visit, call: Call, error: StepError, result: Res
         result.output = result.mapped = UNSET
     if answer is not None and error.code in (Code.ERROR_STATUS, Code.ERROR_BODY) and style != "status":
         await _add_error_body(visit, call, answer, result, failure)
+
+
+def _links(call: Call, answer: Answer) -> dict[str, str]:
+    """Resolving a reference makes new text, so it is searched for the secret again."""
+    links, redactor = parse_links(answer.headers["link"], answer.url), call.redactor
+    return {name: redactor.scrub_text(url) for name, url in links.items()} if redactor else links
 
 
 async def _add_error_body(visit: Visit, call: Call, answer: Answer, result: Result, failure: Failure) -> None:

@@ -13,9 +13,10 @@ from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
 
-from gateway.model.errors import Code, StepError, invalid
+from gateway.model.errors import Code, StepError
 from gateway.model.url import escape
 from gateway.policy.policy import Policy
+from gateway.step.paths import outside_root
 from gateway.step.result import SavedFile
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -31,7 +32,7 @@ class Location:
         own = self._root / escape(caller).replace(".", "%2E") if policy.file.callers else self._root
         target = Path(os.path.realpath(own / path))
         if target == own or not target.is_relative_to(own):
-            raise invalid(field, "outside_root", "The path must name a file inside this caller's files root.")
+            raise outside_root(field)
         *self._folders, self.name = target.relative_to(self._root).parts
 
     def size(self) -> int:

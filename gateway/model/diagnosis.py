@@ -10,7 +10,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, TypeAliasType, Union, get_args, get_origin
 
 import msgspec
-from msgspec import Struct, ValidationError
+from msgspec import Meta, Struct, ValidationError
 
 type Location = tuple[str | int, ...]
 type Convert = Callable[[Any, Any], object]
@@ -108,10 +108,21 @@ def _alternatives(kind: Any) -> Iterator[Any]:
         yield kind
 
 
+def _patterns_in_words(kind: Any) -> Iterator[str]:
+    """A pattern's description says more to a person than the pattern does."""
+    if isinstance(kind, Meta) and kind.pattern and kind.description:
+        yield kind.description
+    elif get_origin(kind) in (Annotated, Union, UnionType):
+        for part in get_args(kind):
+            yield from _patterns_in_words(part)
+
+
 def _reword(error: ValidationError, kind: Any) -> str:
     choices = [str(c) for k in _alternatives(kind) if get_origin(k) is Literal for c in get_args(k)]
     if choices:  # msgspec's own message would echo the value
         return f"Expected one of: {', '.join(choices)}."
+    if words := next(_patterns_in_words(kind), None):
+        return f"Expected {words[0].lower()}{words[1:]}"
     message = str(error).partition(" - at `")[0]
     if message.startswith("Expected `"):
         message = message.replace(" | null", "").replace(" | ", "` or `")

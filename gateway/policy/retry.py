@@ -7,13 +7,17 @@ from msgspec import Meta, Struct, structs
 from gateway.policy.section import Section
 
 Backoff = Literal["fixed", "exponential", "exponential_jitter"]
-_Status = Annotated[int, Meta(ge=100, le=599)] | Annotated[str, Meta(pattern=r"^[1-5]([0-9]{2}|[Xx]{2})$")]
+_STATUS = "A status from 300 to 599, or a class such as 5XX."
+_Status = (
+    Annotated[int, Meta(ge=300, le=599)]
+    | Annotated[str, Meta(pattern=r"^[3-5]([0-9]{2}|[Xx]{2})$", max_length=3, description=_STATUS)]
+)
 _Delay = Annotated[float, Meta(ge=0, le=3600)]
 
 
 class RetrySettings(Section, frozen=True, kw_only=True, omit_defaults=True):
     max_attempts: Annotated[int, Meta(ge=1, le=100)] | None = None
-    on_status: tuple[_Status, ...] | None = None
+    on_status: Annotated[tuple[_Status, ...], Meta(max_length=300)] | None = None
     on_network_error: bool | None = None
     backoff: Backoff | None = None
     delay_seconds: _Delay | None = None

@@ -4,7 +4,6 @@ import binascii
 from base64 import b64decode
 from pathlib import PurePosixPath
 
-import msgspec
 from msgspec import Raw, Struct
 
 from gateway.content.media import FORM, parse_media_type
@@ -12,17 +11,28 @@ from gateway.content.request import Body, BodyFormat, Upload, encode_body, encod
 from gateway.model.errors import invalid
 from gateway.model.http import CONTROL_IN_VALUE
 from gateway.model.values import encode
-from gateway.step.decoding import REPEATED_KEY, has_repeated_key
+from gateway.step.decoding import exact_value
 from gateway.step.descriptor import File
 from gateway.step.draft import Draft, Place
 from gateway.step.headers import CONTROL_CHARACTER
 from gateway.step.limits import lowered
-from gateway.step.places import render_file_path, render_form, render_json, render_text, render_xml
-from gateway.step.templates import HOLE, skeleton
+from gateway.step.places import (
+    render_file_path,
+    render_form,
+    render_json,
+    render_json_string,
+    render_query_value,
+    render_text,
+    render_xml,
+)
+from gateway.step.templates import HOLE, has_template, skeleton, templated_name
 
 _UPLOAD_FORMATS = ("file", "multipart", "base64_json")
 _NO_BODY = (b"", b"null", b'""')
-_PLACES: dict[str, Place] = {"json": render_json, "form": render_form, "xml": render_xml}
+_LONGEST_LABEL = 1024
+_TEXT_PLACES: dict[str, Place] = {"json": render_json, "form": render_form, "xml": render_xml}
+# For the strings of an object, which the format escapes when it encodes them.
+_STRING_PLACES: dict[str, Place] = {"form": render_query_value, "xml": render_text}
 
 
 class Attachment(Struct, frozen=True, kw_only=True):
@@ -46,14 +56,12 @@ def request_body(draft: Draft, header_label: str | None) -> Body | Attachment | 
     parameters, profile = draft.parameters, draft.profile
     label = header_label
     if parameters.content_type:
-        label = draft.render(render_text, parameters.content_type, "content_type").strip(" \t")
-        if CONTROL_IN_VALUE.search(label):
-            raise invalid("content_type", "invalid_value", CONTROL_CHARACTER)
+        label = draft.faults.attempt(_label, draft, parameters.content_type)
     named = parameters.body_format or ("file" if parameters.file and profile.file_implies_format else None)
-    source = bytes(parameters.body)
+    source = bytes(parameters.body or b"")
     if named in _UPLOAD_FORMATS:
         if source not in _NO_BODY:
-            raise invalid("body", "conflict", f"The {named} format sends file and fields, not body.")
+            draft.faults.add("body", "conflict", f"The {named} format sends file and fields, not body.")
         body = _upload(draft, named, label)
     elif parameters.file or parameters.fields:
         formats = ", ".join(_UPLOAD_FORMATS)
@@ -68,17 +76,27 @@ def request_body(draft: Draft, header_label: str | None) -> Body | Attachment | 
     return body
 
 
+def _label(draft: Draft, content_type: str) -> str:
+    label = draft.render(render_text, content_type, "content_type").strip(" \t")
+    if CONTROL_IN_VALUE.search(label):
+        raise invalid("content_type", "invalid_value", CONTROL_CHARACTER)
+    if len(label) > _LONGEST_LABEL:
+        raise invalid("content_type", "too_long", f"A label may have {_LONGEST_LABEL:,} characters at most.")
+    return label
+
+
 def _from_body(draft: Draft, source: bytes, named: BodyFormat | None, label: str | None) -> Body:
     wanted = named or draft.profile.default_body_format
     is_text = source.startswith(b'"')
-    if not is_text and wanted in ("form", "xml") and has_repeated_key(source):
-        raise invalid("body", "repeated_key", REPEATED_KEY)
     if draft.context is not None and b"{{" in source.replace(b"\\u007b", b"{").replace(b"\\u007B", b"{"):
+        value = exact_value(source, "body")
         if is_text:
-            text = msgspec.json.decode(source, type=str)
-            source = encode(draft.render(_place_of(text, wanted, label), text, "body"))
+            place = _place_of_text(value, wanted, named is not None, label)
         else:
-            source = draft.render(render_json, source.decode(), "body").encode()
+            place = _STRING_PLACES.get(wanted, render_json_string)
+        source = encode(draft.rendered_strings(place, value, "body"))
+    elif not is_text and wanted in ("form", "xml"):
+        exact_value(source, "body")  # encoding would lose a repeated key
     body = encode_body("raw" if wanted == "json_or_raw" else wanted, Raw(source))
     if wanted == "json_or_raw" and (not is_text or is_json(body.data)):
         return Body(body.data, label or "application/json")
@@ -89,38 +107,43 @@ def _from_body(draft: Draft, source: bytes, named: BodyFormat | None, label: str
     return Body(body.data, label)
 
 
-def _place_of(text: str, wanted: str, label: str | None) -> Place:
+def _place_of_text(text: str, wanted: str, is_named: bool, label: str | None) -> Place:
     """The label says how the server will read the text, so it decides the escaping before the format does."""
     media = parse_media_type(label or "")
     if media.is_json or media.essence.endswith(("ndjson", "jsonl")):
         return render_json
     if media.is_xml or media.essence == FORM:
         return render_xml if media.is_xml else render_form
-    if wanted == "json_or_raw" and (bones := skeleton(text).strip()) != HOLE:
-        return render_json if is_json(bones.replace(HOLE, "0").encode()) else render_text
-    return _PLACES.get(wanted, render_text)
+    if is_named or (wanted == "json" and not label):
+        return _TEXT_PLACES.get(wanted, render_text)
+    bones = skeleton(text).lstrip().replace(HOLE, "1")
+    is_like_json = bones.startswith("{") or (bones.startswith(("[", '"')) and is_json(bones.encode()))
+    return render_json if is_like_json else render_text
 
 
 def _upload(draft: Draft, body_format: BodyFormat, label: str | None) -> Body | Attachment:
     parameters, profile, file = draft.parameters, draft.profile, draft.parameters.file or File()
     if body_format == "multipart" and label:
-        raise invalid(
-            "content_type", "conflict", "A multipart body's label holds its boundary. Leave it unset."
+        message = "A multipart body's label holds its boundary. Leave it unset."
+        draft.faults.add(
+            "content_type" if parameters.content_type else "headers.Content-Type", "conflict", message
         )
+    if draft.context is not None and has_template(parameters.file_field or ""):
+        draft.faults.add("file_field", templated_name().code, str(templated_name()))
+    most, fields = profile.max_request_bytes, draft.rendered_pairs(render_text, parameters.fields, "fields")
+    max_bytes = lowered(draft, "max_file_bytes", parameters.max_file_bytes, most)
     is_inline = file.content_base64 is not None
     if parameters.file and (is_inline == (file.path is not None) or (is_inline and not file.name)):
         raise invalid("file", "invalid_value", "Give name and content_base64, or path.")
     path = None if file.path is None else draft.render(render_file_path, file.path, "file.path")
-    most = profile.max_request_bytes
     attachment = Attachment(
         format=body_format,
         name=draft.render(render_text, file.name or "", "file.name") or PurePosixPath(path or "").name,
         path=path,
         field=parameters.file_field or "file",
-        fields=draft.rendered_pairs(render_text, parameters.fields, "fields"),
+        fields=fields,
         label=label,
-        max_bytes=lowered(draft, "max_file_bytes", parameters.max_file_bytes, most)
-        or min(profile.max_file_bytes or most, most),
+        max_bytes=max_bytes or min(profile.max_file_bytes or most, most),
     )
     if path is not None:
         attachment.body(b"")  # for the faults that do not depend on the file

@@ -1,10 +1,12 @@
 """From JSON to the descriptor's types: at full speed when all is well, and naming every fault when not."""
 
+import re
 from codecs import BOM_UTF8
+from itertools import accumulate
 from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct
 
 from gateway.model.diagnosis import diagnose, unknown_key
 from gateway.model.errors import ProblemError, invalid
@@ -13,7 +15,12 @@ from gateway.step.faults import Faults
 
 type Members = dict[str, Raw]
 
+MAX_NESTING = 128
 REPEATED_KEY = "A key is given twice. Remove one; to repeat a name, give it a list of values."
+
+_AS_DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
+_STRING = re.compile(rb'"[^"]*+"?')
 
 _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode_plain = msgspec.json.Decoder(float_hook=float).decode
@@ -31,12 +38,25 @@ def utf8_document(data: bytes) -> bytes:
     return data.removeprefix(BOM_UTF8)
 
 
+def check_nesting(data: bytes) -> None:
+    """Comes before any decoding, which recurses."""
+    if len(data) <= MAX_NESTING or data.count(b"{") + data.count(b"[") <= MAX_NESTING:
+        return
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_AS_DEPTH_CHANGES, _NOT_STRUCTURE)
+    changes = memoryview(_STRING.sub(b"", marks.replace(b'""', b""))).cast("b")
+    if any(depth > MAX_NESTING for depth in accumulate(changes)):
+        raise invalid("", "too_deep", f"Objects and lists may nest {MAX_NESTING} deep at most.")
+
+
 def check_syntax(data: bytes) -> None:
     try:
         _skim(data)
     except msgspec.DecodeError as error:
         place = str(error).partition(" (byte ")[2].removesuffix(")")
-        where = f"it goes wrong at byte {place}" if place.isdigit() else "it is empty or ends too soon"
+        where = "it is empty or ends too soon"
+        if place.isdigit():
+            line = data.count(b"\n", 0, int(place)) + 1
+            where = f"it goes wrong on line {line}, at byte {place}"
         raise ProblemError(400, "not_json", f"The request is not JSON: {where}.") from None
 
 
@@ -46,16 +66,23 @@ def members_of(data: bytes, field: str, faults: Faults) -> Members:
         members = _decode_members(data)
     except msgspec.DecodeError:
         raise invalid(field, "invalid_value", "Expected an object.") from None
-    if _lost_a_key(data, members):
+    if lost_a_key(data, members):
         faults.add(field, "repeated_key", REPEATED_KEY)
     return members
 
 
-def has_repeated_key(data: bytes) -> bool:
-    return _lost_a_key(data, decode_exact(data))
+def exact_value(data: bytes, field: str) -> Any:
+    """The value of JSON that is known to be well formed."""
+    try:
+        value = decode_exact(data)
+    except msgspec.DecodeError:
+        raise invalid(field, "invalid_value", "A whole number has too many digits.") from None
+    if lost_a_key(data, value):
+        raise invalid(field, "repeated_key", REPEATED_KEY)
+    return value
 
 
-def _lost_a_key(data: bytes, decoded: object) -> bool:
+def lost_a_key(data: bytes, decoded: object) -> bool:
     """msgspec quietly keeps the last of two equal keys. Each key that it drops takes a colon along."""
     return encode(decoded).count(b":") < data.count(b":")
 
@@ -70,7 +97,7 @@ class Decoder[T: Struct]:
         """Faulty members are noted and left out, so that the checks which follow can still run."""
         try:
             value = self._decode(data)
-            if not _lost_a_key(data, value):
+            if not lost_a_key(data, value):
                 return value
         except msgspec.DecodeError:
             pass
@@ -81,24 +108,26 @@ class Decoder[T: Struct]:
                 faults.add(name, "required", "This key is required.")
             if field.required:
                 sound.setdefault(name, "")
-        try:
-            return self._decode(encode(sound))
-        except msgspec.ValidationError:
-            raise invalid(self._field, "invalid_value", "A number is out of range.") from None
+        return self._decode(encode(sound))
 
     def _is_sound(self, key: str, raw: Raw, faults: Faults) -> bool:
         before = len(faults)
         if key not in self._fields:
             flaw = unknown_key((), key, self._fields)
             faults.add(flaw.field, flaw.code, flaw.message)
-        elif not isinstance(self._fields[key].default, Raw):
-            try:
-                if has_repeated_key(bytes(raw)):
-                    faults.add(key, "repeated_key", REPEATED_KEY)
-                for flaw in diagnose(_decode_plain(raw), self._fields[key].type, at=(key,)):
-                    faults.add(flaw.field, flaw.code, flaw.message)
-            except msgspec.DecodeError:
-                faults.add(
-                    key, "invalid_value", "A number is too long, or text has half of a surrogate pair."
-                )
+        elif self._fields[key].default is not UNSET:  # those are passed through as they are
+            faults.attempt(exact_value, bytes(raw), key)
+            if len(faults) == before:
+                self._diagnose(key, raw, faults)
         return len(faults) == before
+
+    def _diagnose(self, key: str, raw: Raw, faults: Faults) -> None:
+        kind = self._fields[key].type
+        try:
+            msgspec.json.Decoder(kind, float_hook=keep_digits).decode(raw)
+        except msgspec.ValidationError:
+            before = len(faults)
+            for flaw in diagnose(_decode_plain(raw), kind, at=(key,)):
+                faults.add(flaw.field, flaw.code, flaw.message)
+            if len(faults) == before:
+                faults.add(key, "invalid_value", "A number is out of range.")

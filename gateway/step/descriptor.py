@@ -2,21 +2,21 @@
 
 from typing import Annotated, Any
 
-from msgspec import Meta, Raw, Struct
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from gateway.content.reading import ResponseFormat
 from gateway.content.request import BodyFormat
 from gateway.policy.retry import RetrySettings
 from gateway.policy.section import Count
 
-ABSENT = Raw()
-
 Pairs = Annotated[
     dict[str, Any] | list[dict[str, Any]] | None,
     Meta(description="An object, or a list of {name, value} or {Key, Value}. A list value repeats the name."),
 ]
 _Id = Annotated[str, Meta(min_length=1, max_length=256)]
-_Parameters = Annotated[Raw, Meta(extra_json_schema={"$ref": "#/components/schemas/Parameters"})]
+_Delimiter = Annotated[
+    str, Meta(pattern=r'^[^"\r\n]$', max_length=1, description="One character, not a quote or a line break.")
+]
 
 
 class _Part(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -41,7 +41,7 @@ class Parameters(_Part, kw_only=True):
     headers: Pairs = None
     credential_type: str | None = None
 
-    body: Raw = ABSENT
+    body: Raw | UnsetType = UNSET
     body_format: BodyFormat | None = None
     content_type: str | None = None
     file: File | None = None
@@ -56,7 +56,7 @@ class Parameters(_Part, kw_only=True):
 
     fail_on_error_status: bool | None = None
     response_format: ResponseFormat | None = None
-    csv_delimiter: Annotated[str, Meta(pattern=r'^[^"\r\n]$', max_length=1)] | None = None
+    csv_delimiter: _Delimiter | None = None
     xml_lists: tuple[str, ...] | None = None
     max_response_bytes: Count | None = None
     output_mapping: dict[str, str] | None = None
@@ -67,7 +67,7 @@ class Parameters(_Part, kw_only=True):
 class Step(_Part, kw_only=True):
     """A call and the envelope around it."""
 
-    parameters: _Parameters = ABSENT
+    parameters: Raw | UnsetType = UNSET  # decoded once the profile, and so the dialect, is known
     profile: str | None = None
     connection_id: _Id | None = None
     step_id: _Id | None = None
@@ -76,7 +76,7 @@ class Step(_Part, kw_only=True):
     context: dict[str, Any] | None = None
 
     # Workflow engines' own envelopes
-    config: _Parameters = ABSENT
+    config: Raw | UnsetType = UNSET
     id: _Id | None = None
     task_id: _Id | None = None
     action: str | None = None

@@ -4,34 +4,41 @@ from typing import Annotated, Any
 
 import msgspec
 
-from gateway.model.values import decode_exact, encode
+from gateway.model.values import encode
 from gateway.policy.profiles import Renaming
-from gateway.step.decoding import members_of
+from gateway.step.decoding import exact_value, members_of
 from gateway.step.faults import Faults
 
 _Whole = Annotated[int, msgspec.Meta(ge=-(2**53), le=2**53)]
 
 
-def translate(data: bytes, fields: dict[str, Renaming], faults: Faults) -> tuple[bytes, dict[str, str]]:
-    """The parameters under the gateway's names, and the name that the step used for each renamed one."""
+def translate(data: bytes, fields: dict[str, Renaming], faults: Faults) -> tuple[bytes, dict[str, Renaming]]:
+    """The parameters under the gateway's names, and those of `fields` that the step used."""
     members: dict[str, Any] = members_of(data, "parameters", faults)
-    written_as = {}
+    renamed = {}
     for name in [name for name in fields if name in members]:
         renaming, raw = fields[name], members.pop(name)
         parent, _, key = renaming.to.rpartition(".")
-        holder = _object_in(members, parent) if parent else members
+        holder = _object_in(members, parent, faults) if parent else members
         if key in holder:
             faults.add(name, "conflict", f"This is another name for {renaming.to}. Give only one.")
         else:
             holder[key] = _converted(raw, renaming)
-            written_as[renaming.to] = name
-    return encode(members), written_as
+            renamed[name] = renaming
+    return encode(members), renamed
 
 
-def _object_in(members: dict[str, Any], key: str) -> dict[str, Any]:
+def conversion_note(name: str, renaming: Renaming) -> str:
+    """A fault's bounds are those of the parameter, which are not the renamed field's own."""
+    change = f"/ {renaming.divide_by}" if renaming.divide_by != 1 else f"+ {renaming.add}"
+    is_converted = renaming.add or renaming.divide_by != 1
+    return f" This is about {renaming.to}, which is {name} {change}." if is_converted else ""
+
+
+def _object_in(members: dict[str, Any], key: str, faults: Faults) -> dict[str, Any]:
     value = members.get(key, {})
     if isinstance(value, msgspec.Raw):
-        value = decode_exact(value)
+        value = faults.attempt(exact_value, bytes(value), key)
     members[key] = {} if value is None else value
     # Anything but an object is left for the decoder to refuse.
     return members[key] if isinstance(members[key], dict) else {}

@@ -15,6 +15,11 @@ from gateway.step.templates import Context, TemplateError, has_template, templat
 type Place = Callable[[str, Context], str]
 
 MOST_PAIRS = 10_000
+_MOST_NAME_CHARACTERS = 2**18  # a list repeats its name, so a small step could ask for gigabytes
+_TOO_MANY_PAIRS = (
+    f"There may be {MOST_PAIRS:,} pairs at most, "
+    f"and lists may repeat {_MOST_NAME_CHARACTERS:,} characters of names."
+)
 _ROW_KEYS = (("name", "value"), ("Key", "Value"), ("Name", "Value"), ("key", "value"))
 
 
@@ -35,6 +40,18 @@ class Draft(Struct):
     def is_unrendered(self, text: str) -> bool:
         return self.context is not None and not self.context.is_rendered and has_template(text)
 
+    def rendered_strings(self, place: Place, value: Any, field: str) -> Any:
+        """A JSON value with each of its strings rendered."""
+        if isinstance(value, str):
+            return self.render(place, value, field)
+        if isinstance(value, list):
+            return [self.rendered_strings(place, item, field) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if any(map(has_template, value)):
+            raise invalid(field, templated_name().code, str(templated_name()))
+        return {name: self.rendered_strings(place, item, field) for name, item in value.items()}
+
     def rendered_pairs(self, place: Place, pairs: Pairs, field: str) -> list[tuple[str, str]]:
         listed = self.pairs(pairs, field)
         if self.context is None:
@@ -48,16 +65,18 @@ class Draft(Struct):
         """Names and unrendered values as text, in order. A null value leaves its name out."""
         if not pairs:
             return []
-        listed = []
+        listed, repeated_characters = [], 0
         for name, value in pairs.items() if isinstance(pairs, dict) else self._rows(pairs, field):
             if self.context is not None and has_template(name):
                 self.faults.add(field, templated_name().code, str(templated_name()))
             elif type(value) is str:
                 listed.append((name, value))
             else:
-                listed += [(name, as_text(each)) for each in self._scalars(value, member(field, name))]
-        if len(listed) > MOST_PAIRS:
-            self.faults.add(field, "too_long", f"There may be {MOST_PAIRS:,} pairs at most.")
+                values = self._scalars(value, member(field, name))
+                listed += [(name, as_text(each)) for each in values]
+                repeated_characters += len(name) * len(values)
+        if len(listed) > MOST_PAIRS or repeated_characters > _MOST_NAME_CHARACTERS:
+            self.faults.add(field, "too_long", _TOO_MANY_PAIRS)
             return []
         return listed
 

@@ -9,6 +9,7 @@ from gateway.step.faults import member
 from gateway.step.places import render_text
 
 MAX_HEADER_CHARACTERS = 64 * 2**10
+TOO_LONG = f"Headers may have {MAX_HEADER_CHARACTERS:,} characters in all."
 CONTROL_CHARACTER = "A header's value cannot hold a line break, NUL or another control character."
 
 _DEFAULTS = [
@@ -45,9 +46,7 @@ def checked_headers(
         else:
             headers.append((name, value.strip(" \t")))
     if size > MAX_HEADER_CHARACTERS:
-        draft.faults.add(
-            "headers", "too_long", f"Headers may have {MAX_HEADER_CHARACTERS:,} characters in all."
-        )
+        draft.faults.add("headers", "too_long", TOO_LONG)
     return rules.strip(headers)
 
 

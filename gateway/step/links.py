@@ -19,9 +19,8 @@ def parse_links(header: str, base: Url) -> dict[str, str]:
         )
         for relation in next(values, "").lower().split():
             if relation not in links and len(links) < _MOST_RELATIONS:
-                links[relation] = (
-                    reference  # kept as written if it is not https, so that a loop fails, not ends
-                )
+                # One that is not https is kept as written, so that a loop over pages fails and does not end.
+                links[relation] = reference
                 with suppress(UrlError):
                     links[relation] = str(resolve_reference(base, reference))
     return links

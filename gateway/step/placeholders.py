@@ -9,6 +9,7 @@ from gateway.model.values import encode
 from gateway.policy.credentials import CredentialSpec
 from gateway.step.draft import Draft
 from gateway.step.faults import member
+from gateway.step.headers import MAX_HEADER_CHARACTERS, TOO_LONG
 
 _PLACEHOLDER = re.compile(r"\{\{\s*+secrets\.([^{}\s]*+)\s*+\}\}")
 _MENTION = re.compile(rb"\{\{(?:\s|\\[tnr])*+secrets[.\[]")
@@ -49,7 +50,9 @@ def take_placeholder(draft: Draft, headers: Headers) -> Placeholder | None:
     for name, value in [pair for pair in headers if _MENTION.search(pair[1].encode())]:
         headers.remove((name, value))
         pieces = _PLACEHOLDER.split(value)
-        if found or len(pieces) != 3 or "{{" in pieces[0] + pieces[2]:
+        if len(value) > MAX_HEADER_CHARACTERS:
+            draft.faults.add("headers", "too_long", TOO_LONG)
+        elif found or len(pieces) != 3 or "{{" in pieces[0] + pieces[2]:
             draft.faults.add(member("headers", name), "misplaced_secret", _MISPLACED)
         else:
             found = Placeholder(pieces[1], name.lower(), pieces[0], pieces[2])

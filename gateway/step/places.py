@@ -9,7 +9,7 @@ from itertools import repeat
 from urllib.parse import unquote
 
 from gateway.content.xml import escape_xml
-from gateway.model.url import escape
+from gateway.model.url import MAX_URL_LENGTH, escape
 from gateway.model.values import encode
 from gateway.step.templates import (
     HOLE,
@@ -44,6 +44,11 @@ def render_query_value(text: str, context: Context) -> str:
     return context.fill(text, repeat(lambda expression: context.text(expression, URL_PIPE)))
 
 
+def render_json_string(text: str, context: Context) -> str:
+    """The caller encodes the whole string."""
+    return context.fill(text, repeat(lambda expression: context.text(expression, JSON_PIPE)))
+
+
 def render_form(text: str, context: Context) -> str:
     if any(HOLE in pair.partition("=")[0] for pair in skeleton(text).split("&")):
         raise templated_name()
@@ -56,6 +61,8 @@ def has_templated_origin(url: str) -> bool:
 
 
 def render_url(url: str, context: Context) -> str:
+    if len(url) > MAX_URL_LENGTH:
+        raise TemplateError("too_long", f"A URL may have at most {MAX_URL_LENGTH:,} characters.")
     pieces = [piece for piece in _URL_PIECES.split(url.strip()) if piece]
     opening = render_text(pieces.pop(0), context) if pieces and skeleton(pieces[0]) == HOLE else ""
     if "?" in opening:

@@ -4,67 +4,77 @@ from msgspec.structs import replace
 
 from gateway.content.request import Body
 from gateway.model.errors import Fault, InvalidStepError, invalid
+from gateway.model.http import Headers
 from gateway.policy.credentials import CredentialSpec
 from gateway.policy.headers import Treatment, fold
 from gateway.policy.policy import Policy
+from gateway.policy.profiles import Renaming
 from gateway.step.body import Attachment, request_body
-from gateway.step.decoding import Decoder
+from gateway.step.decoding import Decoder, check_nesting
 from gateway.step.descriptor import Parameters, Step
-from gateway.step.dialect import translate
+from gateway.step.dialect import conversion_note, translate
 from gateway.step.draft import Draft
 from gateway.step.expectation import destination_of, reading_of
 from gateway.step.faults import Faults
 from gateway.step.headers import checked_headers, header_value
 from gateway.step.limits import timeout_of
+from gateway.step.paths import check_path
 from gateway.step.placeholders import take_placeholder
 from gateway.step.plan import Plan
 from gateway.step.selection import select_credential, select_profile
 from gateway.step.target import target_url, without_credential_name
 from gateway.step.templates import Context, Unrendered
 
-TOO_DEEP = Fault(field="", code="too_deep", message="The JSON is nested too deeply.")
-
 _STEP = Decoder(Step, "")
 _PARAMETERS = Decoder(Parameters, "parameters")
 _URL_AND_HEADER_ALLOWANCE = 2**18
 _NO_NAMES: frozenset[str] = frozenset()
 _SET_BY_GATEWAY = ("accept", "accept-encoding", "content-type", "user-agent")
+_DEPENDENT_FIELDS = {
+    "body_format": ("body", "file"),
+    "connection_id": ("credential_type",),
+    "content_type": ("body",),
+    "file": ("body_format",),
+}
+
+
+def _has_name(headers: Headers, key_headers: list[str], name: str) -> bool:
+    return name.lower() in map(str.lower, [*(each for each, _ in headers), *key_headers])
 
 
 class Planner:
     """Plans one step. `step` is set once the envelope is read, so that an invalid step can be audited."""
 
-    __slots__ = ("_caller", "_faults", "_policy", "_undecoded", "_written_as", "step")
+    __slots__ = ("_caller", "_faults", "_policy", "_renamed", "_undecoded", "step")
 
     def __init__(self, policy: Policy, caller: str) -> None:
         self._policy = policy
         self._caller = caller
         self._faults = Faults()
-        self._written_as: dict[str, str] = {}
+        self._renamed: dict[str, Renaming] = {}
         self._undecoded = 0
         self.step: Step | None = None
 
     def plan(self, data: bytes, *, at_save_time: bool = False) -> Plan:
         try:
+            check_nesting(data)
             self.step = step = _STEP.decode(data, self._faults)
             plan = self._assemble(step, self._draft(step, at_save_time))
             if plan is not None and not self._faults:
                 return plan
         except InvalidStepError as error:
             self._faults += [] if error.faults is self._faults else error.faults
-        except RecursionError:
-            self._faults.append(TOO_DEEP)
         raise InvalidStepError(self._reported())
 
     def _draft(self, step: Step, at_save_time: bool) -> Draft:
         profile = select_profile(step, self._policy)
-        data = bytes(step.parameters or step.config)
+        data = bytes(step.parameters or step.config or b"")
         if not data:
             raise invalid("parameters", "required", "This key is required.")
         if step.parameters and step.config:
             raise invalid("config", "conflict", "This is another name for parameters. Give only one.")
         if profile.fields:
-            data, self._written_as = translate(data, profile.fields, self._faults)
+            data, self._renamed = translate(data, profile.fields, self._faults)
         parameters = _PARAMETERS.decode(data, self._faults)
         self._undecoded = len(self._faults)
         context = None
@@ -89,7 +99,7 @@ class Planner:
         if headers:
             reserved = (spec.header_names if spec else _NO_NAMES).union(key_headers)
             headers, stripped = checked_headers(draft, headers, policy.headers, reserved)
-        if spec is not None and spec.id_header and header_value(headers, spec.id_header.lower()) is None:
+        if spec is not None and spec.id_header and not _has_name(headers, key_headers, spec.id_header):
             key_headers.append(spec.id_header)
         body = None
         if method not in ("GET", "HEAD"):
@@ -102,7 +112,7 @@ class Planner:
             destination_of(draft),
         )
         if isinstance(body, Attachment) or save_to is not None:
-            self._check_paths(body, save_to)
+            self._check_paths(method, body, save_to)
         if url is None:
             return None
         return Plan(
@@ -138,24 +148,26 @@ class Planner:
             self._faults.add("idempotency_key_header", "reserved_name", message)
         return [name]
 
-    def _check_paths(self, body: Body | Attachment | None, save_to: str | None) -> None:
+    def _check_paths(self, method: str, body: Body | Attachment | None, save_to: str | None) -> None:
         paths = {"file.path": body.path if isinstance(body, Attachment) else None, "save_to": save_to}
         for field, path in paths.items():
-            if path is not None and self._policy.file.files.root is None:
-                self._faults.add(field, "no_files_root", "Paths need files.root in the gateway's policy.")
-            elif path is not None and (not path or "\0" in path):
-                self._faults.add(field, "invalid_value", "Expected the path of a file.")
+            if path is not None:
+                self._faults.attempt(check_path, path, self._policy.file.files.root, field)
+        if save_to is not None and method == "HEAD":
+            self._faults.add("save_to", "conflict", "The answer to HEAD has no body to save.")
 
     def _reported(self) -> list[Fault]:
         """Under the step's own field names, and without faults that only follow from an undecoded field."""
         undecoded, later = self._faults[: self._undecoded], self._faults[self._undecoded :]
-        fields = {fault.field for fault in undecoded}
+        fields = {fault.field.partition(".")[0] for fault in undecoded}
+        fields |= {follower for field in fields for follower in _DEPENDENT_FIELDS.get(field, ())}
         label = self.step.label if self.step else None
         faults = dict.fromkeys([*undecoded, *(fault for fault in later if fault.field not in fields)])
-        return [replace(fault, step=label, field=self._as_written(fault.field)) for fault in faults]
+        return [self._as_written(replace(fault, step=label)) for fault in faults]
 
-    def _as_written(self, field: str) -> str:
-        for name, written in self._written_as.items():
-            if field == name or field.startswith((f"{name}.", f"{name}[")):
-                return written + field.removeprefix(name)
-        return field
+    def _as_written(self, fault: Fault) -> Fault:
+        for written, renaming in self._renamed.items():
+            if fault.field == renaming.to or fault.field.startswith((f"{renaming.to}.", f"{renaming.to}[")):
+                message = fault.message + conversion_note(written, renaming)
+                return replace(fault, field=written + fault.field.removeprefix(renaming.to), message=message)
+        return fault

@@ -105,7 +105,7 @@ class Facts(Struct, gc=False):
 
     @property
     def rows(self) -> Any:
-        return UNSET if self.parsed.row_count is UNSET else self.parsed.value
+        return UNSET if self.parsed.row_count is UNSET else self.parsed.value or []
 
     @property
     def content_encoding(self) -> str | UnsetType:

@@ -58,8 +58,9 @@ class Context:
         """`text` with each template replaced by the filler in the same position."""
         pieces = _TEMPLATE.split(text)
         for position, filler in zip(range(1, len(pieces), 2), fillers, strict=False):
-            pieces[position] = filler(pieces[position])
-            self._left -= len(pieces[position])
+            if self._left >= 0:  # once it is spent, later fields must not pay for another value each
+                pieces[position] = filler(pieces[position])
+                self._left -= len(pieces[position])
             if self._left < 0:
                 raise TemplateError("too_large", f"The templates grow past {self._allowance:,} characters.")
         return "".join(pieces)
