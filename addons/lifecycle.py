@@ -107,7 +107,12 @@ class Lifecycle:
         )
         self._modes = [f"{_MODES[name]}@{each.host}:{each.port}" for name, each in endpoints.items()]
         self._gateway = gateway = Gateway(setup, audit)
-        for addon in (StepDoor(gateway), Admin(gateway)):
+        parts = [
+            StepDoor(gateway),
+            Admin(gateway),
+            *(_proxy_door(gateway, setup) if "proxy" in endpoints else ()),
+        ]
+        for addon in parts:
             self.addons.append(ctx.master.addons.register(addon))
 
     def _stop(self, gateway: Gateway) -> None:
@@ -121,6 +126,14 @@ class Lifecycle:
         if not gateway.watchdog.is_draining:
             log.info("Draining.")
             self._tasks.append(asyncio.create_task(drain_and_exit()))
+
+
+def _proxy_door(gateway: Gateway, setup: Setup) -> list[object]:
+    from addons.proxy_door.door import ProxyDoor
+    from addons.proxy_door.leaves import Leaves
+
+    leaves = Leaves(gateway, setup.policy_path)
+    return [leaves, ProxyDoor(gateway, leaves)]
 
 
 def _endpoint(name: str) -> Endpoint:
