@@ -16,7 +16,7 @@ from gateway.policy.secrets import SecretRef
 type Secrets = Mapping[str, str]  # by field name, as in `CredentialSpec.secret_refs`
 type Retired = Mapping[str, float]  # secrets no longer sent, oldest first, and when each may be forgotten
 
-_REMEMBER_SECONDS = 3600
+_REMEMBER_SECONDS = 900  # longer than any attempt
 _MAX_RETIRED = 64
 _HASHED_ON_THE_LOOP = 256 * 1024
 

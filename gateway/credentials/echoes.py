@@ -9,7 +9,7 @@ from base64 import b64encode
 from collections.abc import Iterator
 from functools import cached_property
 
-from gateway.credentials.spellings import END, ESCAPE_STARTS, longest, pattern, spellings
+from gateway.credentials.spellings import AMBIGUOUS, END, ESCAPE_STARTS, longest, pattern, spellings
 
 type Span = tuple[int, int]
 
@@ -42,16 +42,21 @@ class Needle:
 
     @cached_property
     def _opening(self) -> re.Pattern[bytes]:
-        """The first character in any spelling, then the next few up to the first escape."""
+        """The first character in any spelling, then the next few up to an escape. Or too near the end to tell."""
         rest = b""
         for byte in reversed(self.text[1:].encode()[:_LOOKAHEAD]):
             rest = rb"(?:\x%02x%b|[%b]|\xff?\Z)" % (byte, rest, re.escape(ESCAPE_STARTS))
-        first = b"[%b]" % re.escape(self.plain[:1] + ESCAPE_STARTS)
-        return re.compile(b"%b(?<=(?=%b%b).)" % (first, pattern(self.text[0], 2), rest), re.DOTALL)
+        first = self.text[0]
+        return re.compile(
+            # Leading with a class lets the search skip; the rest is then tried from that same byte.
+            b"[%b](?<=(?=%b%b|(?!.{%d})).)"
+            % (re.escape(self.plain[:1] + ESCAPE_STARTS), pattern(first, 2), rest, longest(first, 2) + 1),
+            re.DOTALL,
+        )
 
     @cached_property
     def _reads_one_way(self) -> bool:
-        return not any(char in self.text for char in "%\\&")
+        return AMBIGUOUS.isdisjoint(self.text)
 
     def _ends(self, data: bytes, start: int) -> set[int]:
         size = len(data)
@@ -66,7 +71,7 @@ class Needle:
             reached = set()
             for place in places:
                 byte = data[place]
-                if byte == code < 0x80 and char not in "%\\&":
+                if byte == code < 0x80 and char not in AMBIGUOUS:
                     reached.add(place + 1)
                 elif byte in ESCAPE_STARTS or byte >= 0x80:
                     reached.update(m.end() for each in spellings(char) if (m := each.match(data, place)))

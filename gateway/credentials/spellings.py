@@ -7,12 +7,14 @@ too, and consumes `END`: that is how a stream knows to wait for more.
 import re
 from collections.abc import Iterator
 from functools import cache
+from itertools import product
 
 END = b"\xff"  # never part of UTF-8
+AMBIGUOUS = frozenset("%\\&")  # `%25` is a percent sign, and so is its first byte
 ESCAPE_STARTS = b"%\\&+"
 ESCAPE_BYTES = ESCAPE_STARTS + b"#;0123456789ABCDEFXabcdefglmnopqrstux"
 
-_CUT_SHORT = rb"\xff?\Z"
+_CUT_SHORT = rb"|\xff?\Z"
 _MAX_ZEROS = 4  # before the digits of a character reference
 _JSON = {'"': '"', "\\": "\\", "/": "/", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
 _XML = {"&": "amp", "<": "lt", ">": "gt", '"': "quot", "'": "apos"}
@@ -21,7 +23,7 @@ _XML = {"&": "amp", "<": "lt", ">": "gt", '"': "quot", "'": "apos"}
 _ALPHANUMERIC = rb"3[0-9]|[46][1-9A-Fa-f]|[57][0-9Aa]"
 _PERCENT_HINT = re.compile(rb"%(?:(?:25)?(?:" + _ALPHANUMERIC + rb")|23|26#|5[Cc]u00)").search
 _JSON_HINT = re.compile(rb"\\u00(?:" + _ALPHANUMERIC + rb"|2[35]|26#|5[Cc])").search
-_XML_HINT = re.compile(rb"&(?:amp;)?#(?!0?3[49];|x2[27];)").search
+_XML_HINT = re.compile(rb"&(?:amp;)?#(?!0?3[49];|x2[27];|x?[1-9][0-9]{3})").search
 
 type _Place = tuple[str, int]  # the characters that may stand here; how many may, or 0 for exactly one
 
@@ -37,17 +39,27 @@ def may_escape_alphanumerics(data: bytes) -> bool:
 
 @cache
 def spellings(char: str) -> tuple[re.Pattern[bytes], ...]:
-    """Patterns that between them find every end of `char`, escaped up to twice."""
-    # What starts an escape can end in several places: `%25` is a percent sign, and so is its first byte.
-    return tuple(re.compile(pattern(char, depth)) for depth in ((0, 1, 2) if char in "%\\&" else (2,)))
+    """Patterns that between them find every end of `char`, escaped up to twice or cut short."""
+    if char not in AMBIGUOUS:
+        return (re.compile(pattern(char, 2, _CUT_SHORT)),)
+    # A pattern reports one end, so each reading of an ambiguous place gets its own.
+    readings = [_plain(char, _CUT_SHORT)]
+    for form in _forms(char):
+        choices = [
+            (_plain(chars, _CUT_SHORT), b"(?:%b)" % _escapes(chars, 1, _CUT_SHORT))
+            if chars in AMBIGUOUS
+            else (_place(chars, most, 1, _CUT_SHORT),)
+            for chars, most in form
+        ]
+        readings += map(b"".join, product(*choices))
+    return tuple(map(re.compile, readings))
 
 
 @cache
-def pattern(char: str, depth: int) -> bytes:
-    """`char` as it is, or escaped up to `depth` times. Escapes are tried first."""
-    escaped = [b"".join(_place(*place, depth - 1) for place in form) for form in _forms(char) if depth]
-    plain = b"".join(rb"(?:\x%02x|%b)" % (byte, _CUT_SHORT) for byte in char.encode())
-    return b"(?:%b)" % b"|".join([*escaped, plain])
+def pattern(char: str, depth: int, otherwise: bytes = b"") -> bytes:
+    """`char` as it is, or escaped up to `depth` times. `otherwise` is an alternative to every byte."""
+    plain = _plain(char, otherwise)
+    return b"(?:%b|%b)" % (_escapes(char, depth, otherwise), plain) if depth else plain
 
 
 @cache
@@ -61,11 +73,17 @@ def longest(char: str, depth: int) -> int:
     )
 
 
-def _place(chars: str, most: int, depth: int) -> bytes:
-    if depth:
-        either = b"|".join(pattern(char, depth) for char in chars)
-    else:
-        either = b"[%b]" % re.escape(chars.encode()) + (b"" if most else b"|" + _CUT_SHORT)
+def _plain(char: str, otherwise: bytes) -> bytes:
+    return b"".join(rb"(?:\x%02x%b)" % (byte, otherwise) for byte in char.encode())
+
+
+def _escapes(char: str, depth: int, otherwise: bytes) -> bytes:
+    forms = ((_place(*place, depth - 1, otherwise) for place in form) for form in _forms(char))
+    return b"|".join(map(b"".join, forms))
+
+
+def _place(chars: str, most: int, depth: int, otherwise: bytes) -> bytes:
+    either = b"|".join(pattern(char, depth, otherwise) for char in chars)
     return b"(?:%b){0,%d}" % (either, most) if most else b"(?:%b)" % either
 
 

@@ -1,0 +1,248 @@
+import asyncio
+import json
+import time
+from base64 import b64decode
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+from urllib.parse import parse_qsl
+
+import jwt
+import pytest
+from google.oauth2 import service_account
+
+from gateway.credentials import tokens
+from gateway.model.errors import Code, StepError
+from gateway.model.http import Response
+from tests.support.keyrings import (
+    FILE,
+    SECRET,
+    authorization,
+    cause_of,
+    credential_of,
+    keyring_of,
+    request_to,
+    rsa_key,
+    rsa_pem,
+)
+
+CLIENT = {
+    "type": "oauth2_client_credentials",
+    "token_url": "https://auth.example/token",
+    "client_id": "flows:1",
+    "client_secret": FILE,
+}
+
+
+class Endpoint:
+    """Stands in for the guarded exchange."""
+
+    def __init__(self, status=200, **fields):
+        self.status, self.fields, self.error = status, fields, None
+        self.requests = []
+        self.open = asyncio.Event()
+        self.open.set()
+
+    async def __call__(self, request):
+        self.requests.append(request)
+        await self.open.wait()
+        if self.error:
+            raise self.error
+        body = {"access_token": f"token-number-{len(self.requests)}", **self.fields}
+        return Response(self.status, "", {}, json.dumps(body).encode())
+
+    @property
+    def form(self):
+        return dict(parse_qsl(self.requests[-1].body.decode()))
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=1000.0)
+    monkeypatch.setattr(tokens, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    return clock
+
+
+def verified(assertion, audience=None):
+    return jwt.decode(assertion, rsa_key("default").public_key(), ["RS256"], audience=audience)
+
+
+async def test_client_credentials_in_basic_are_form_encoded_first(tmp_path):
+    endpoint = Endpoint()
+    credential = credential_of(tmp_path, "a+b c/d=e", **CLIENT, scopes=["x", "y"], params={"audience": "api"})
+    assert await authorization(credential, endpoint) == "Bearer token-number-1"
+    pair = dict(endpoint.requests[0].headers)["Authorization"].removeprefix("Basic ")
+    assert b64decode(pair) == b"flows%3A1:a%2Bb+c%2Fd%3De"
+    assert endpoint.form == {"grant_type": "client_credentials", "scope": "x y", "audience": "api"}
+    assert credential.redactor.scrub_text(f"{pair} token-number-1") == "REDACTED REDACTED"
+
+
+async def test_client_credentials_in_the_body(tmp_path):
+    endpoint = Endpoint()
+    await authorization(credential_of(tmp_path, **CLIENT, client_auth="body"), endpoint)
+    assert (endpoint.form["client_id"], endpoint.form["client_secret"]) == ("flows:1", SECRET)
+    assert "Authorization" not in dict(endpoint.requests[0].headers)
+
+
+@pytest.mark.parametrize("task_factory", [None, asyncio.eager_task_factory])
+async def test_one_request_serves_a_crowd_though_its_first_member_leaves(tmp_path, task_factory):
+    asyncio.get_running_loop().set_task_factory(task_factory)
+    endpoint, credential = Endpoint(), credential_of(tmp_path, **CLIENT)
+    endpoint.open.clear()
+    first, *crowd = [asyncio.create_task(authorization(credential, endpoint)) for _ in range(50)]
+    await asyncio.sleep(0.01)
+    first.cancel()
+    endpoint.open.set()
+    assert set(await asyncio.gather(*crowd)) == {"Bearer token-number-1"}
+    assert len(endpoint.requests) == 1
+
+
+@pytest.mark.parametrize(("given", "lifetime"), [(3600, 3600), ("60", 60), (None, 300), ("soon", 300)])
+async def test_a_token_is_replaced_early_and_never_used_late(tmp_path, clock, given, lifetime):
+    endpoint, credential = Endpoint(expires_in=given), credential_of(tmp_path, **CLIENT)
+    await authorization(credential, endpoint)
+    clock.now += lifetime / 2
+    await authorization(credential, endpoint)
+    await asyncio.sleep(0)
+    assert len(endpoint.requests) == 1
+
+    clock.now += lifetime / 2 - min(lifetime / 5, 200)
+    assert await authorization(credential, endpoint) == "Bearer token-number-1"
+    await asyncio.sleep(0)
+    assert await authorization(credential, endpoint) == "Bearer token-number-2"
+    clock.now += lifetime
+    assert await authorization(credential, endpoint) == "Bearer token-number-3"
+
+
+async def test_a_failed_early_refresh_fails_no_step_and_is_not_hammered(tmp_path, clock):
+    endpoint, credential = Endpoint(), credential_of(tmp_path, **CLIENT)
+    await authorization(credential, endpoint)
+    clock.now, endpoint.status = clock.now + 240, 500
+    for _ in range(5):
+        assert await authorization(credential, endpoint) == "Bearer token-number-1"
+        await asyncio.sleep(0)
+    assert len(endpoint.requests) == 2
+
+
+async def test_a_401_evicts_only_the_token_that_was_sent(tmp_path):
+    endpoint, credential = Endpoint(), credential_of(tmp_path, **CLIENT)
+    sent = await credential.apply(request_to(), endpoint)
+    for _ in range(2):
+        assert credential.rejected(sent)
+        assert await authorization(credential, endpoint) == "Bearer token-number-2"
+    assert credential.redactor.scrub(b"token-number-1 token-number-2") == b"REDACTED REDACTED"
+
+
+async def test_a_token_survives_a_reload_but_not_a_new_secret(tmp_path):
+    endpoint, keyring, seen = Endpoint(), None, []
+    for secret in (SECRET, SECRET, "another-secret"):
+        (tmp_path / "secret").write_text(secret)
+        keyring = keyring_of(tmp_path, CLIENT, keyring)
+        seen.append(await authorization(keyring.credential("it"), endpoint))
+    assert seen == ["Bearer token-number-1", "Bearer token-number-1", "Bearer token-number-2"]
+    assert keyring.credential("it").redactor.scrub(b"token-number-1") == b"REDACTED"
+
+
+@pytest.mark.parametrize(
+    ("status", "fields", "said"),
+    [
+        (401, {"error": "invalid_client", "error_description": SECRET}, "status 401 (invalid_client)"),
+        (400, {"error": SECRET}, "status 400."),
+        (302, {"error": {"odd": 1}}, "status 302."),
+        (200, {"access_token": None}, "without a usable token"),
+        (200, {"access_token": f"{SECRET}\r\nX: 1"}, "without a usable token"),
+    ],
+)
+async def test_a_bad_answer_is_explained_without_quoting_it(tmp_path, status, fields, said):
+    with pytest.raises(StepError) as caught:
+        await authorization(credential_of(tmp_path, **CLIENT), Endpoint(status, **fields))
+    assert caught.value.code is Code.CREDENTIAL_UNAVAILABLE
+    assert said in caught.value.message
+    assert SECRET not in caught.value.message + caught.value.cause
+
+
+@pytest.mark.parametrize(
+    ("error", "code"),
+    [
+        (StepError(Code.TLS_FAILED, "No.", cause="why"), Code.TLS_FAILED),
+        (KeyError(SECRET), Code.INTERNAL_ERROR),
+    ],
+)
+async def test_a_failed_exchange_keeps_its_code_and_is_not_remembered(tmp_path, error, code):
+    endpoint, credential = Endpoint(), credential_of(tmp_path, **CLIENT)
+    endpoint.error = error
+    with pytest.raises(StepError, match="The token request failed") as caught:
+        await authorization(credential, endpoint)
+    assert caught.value.code is code
+    assert SECRET not in caught.value.cause
+    endpoint.error = None
+    assert await authorization(credential, endpoint) == "Bearer token-number-2"
+
+
+async def test_a_google_key_file_gives_the_request_that_google_auth_makes(tmp_path):
+    key_file = {
+        "type": "service_account",
+        "private_key": rsa_pem(),
+        "private_key_id": "key-1",
+        "client_email": "robot@project.iam.gserviceaccount.com",
+        "token_uri": "https://auth.example/token",
+    }
+    asked = {"scopes": ["a", "b"], "subject": "user@corp.example"}
+    theirs = {}
+
+    def transport(url, body, **_):
+        theirs.update(parse_qsl(body.decode()), url=url)
+        return SimpleNamespace(status=200, data=b'{"access_token": "t"}')
+
+    service_account.Credentials.from_service_account_info(key_file, **asked).refresh(transport)
+    endpoint = Endpoint()
+    credential = credential_of(
+        tmp_path, json.dumps(key_file), type="oauth2_jwt_bearer", private_key=FILE, **asked
+    )
+    await authorization(credential, endpoint)
+
+    assert (str(endpoint.requests[0].url), endpoint.form["grant_type"]) == (
+        theirs["url"],
+        theirs["grant_type"],
+    )
+    assertions = endpoint.form["assertion"], theirs["assertion"]
+    ours, expected = (verified(each, "https://oauth2.googleapis.com/token") for each in assertions)
+    timeless = dict.fromkeys(["iat", "exp", "jti"])
+    assert ours | timeless == expected | timeless
+    assert jwt.get_unverified_header(assertions[0]) == jwt.get_unverified_header(assertions[1])
+
+
+async def test_a_salesforce_assertion(tmp_path):
+    endpoint, login = Endpoint(), "https://login.salesforce.example"
+    spec = {"token_url": f"{login}/services/oauth2/token", "audience": login, "issuer": "key", "subject": "u"}
+    pem = rsa_pem().replace("\n", "\r\n")
+    await authorization(
+        credential_of(tmp_path, pem, type="oauth2_jwt_bearer", private_key=FILE, **spec), endpoint
+    )
+    claims = verified(endpoint.form["assertion"], login)
+    assert (claims["iss"], claims["sub"], claims["exp"] - claims["iat"]) == ("key", "u", 180)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(SECRET, "not a valid key"), (json.dumps({"web": SECRET}), "not a service account")],
+)
+def test_a_wrong_key_is_found_at_load(tmp_path, content, cause):
+    (tmp_path / "secret").write_text(content)
+    spec = {"type": "oauth2_jwt_bearer", "private_key": FILE, "issuer": "i", "token_url": "https://a.example"}
+    assert cause in cause_of(keyring_of(tmp_path, spec))
+
+
+async def test_a_github_app(tmp_path, clock):
+    expiry = (datetime.now(UTC) + timedelta(hours=1)).strftime("%Y-%m-%dT%H:%M:%SZ")
+    endpoint = Endpoint(201, token="ghs_installation", expires_at=expiry)
+    spec = {"app_id": 7, "installation_id": 42, "private_key": FILE, "permissions": {"issues": "write"}}
+    credential = credential_of(tmp_path, rsa_pem(), type="github_app", **spec)
+    for _ in range(2):
+        assert await authorization(credential, endpoint) == "Bearer ghs_installation"
+        clock.now += 3000
+    [request] = endpoint.requests
+    assert str(request.url) == "https://api.github.com/app/installations/42/access_tokens"
+    assert json.loads(request.body) == {"permissions": {"issues": "write"}}
+    claims = verified(dict(request.headers)["Authorization"].removeprefix("Bearer "))
+    assert claims["iss"] == "7"
+    assert claims["iat"] < time.time() < claims["exp"] < time.time() + 600
