@@ -57,7 +57,7 @@ def release(name: str, policy: Path | None) -> None:
                 raise click.ClickException(f"Several have this id. Give one request id.\n{_table(several)}")
             case _:
                 raise click.ClickException(
-                    "No unknown operation has this id. One that is under way or was answered cannot be released."
+                    "No unknown operation has this id. A running or answered one cannot be released."
                 )
 
     released = _with_journal(policy, release_one)
@@ -66,11 +66,12 @@ def release(name: str, policy: Path | None) -> None:
 
 def _with_journal[T](policy: Path | None, work: Callable[["Journal"], Awaitable[T]]) -> T:
     import asyncio
+    import logging
 
     from gateway.engine.gateway import open_state
     from gateway.engine.snapshot import Setup, load_snapshot
-    from gateway.model.errors import ProblemError
     from gateway.policy.watched import WatchedFiles
+    from gateway.state.store import StoreError
 
     async def run() -> T:
         setup = Setup(policy_path=policy_path(policy))
@@ -80,11 +81,12 @@ def _with_journal[T](policy: Path | None, work: Callable[["Journal"], Awaitable[
             state = open_state(setup, snapshot)
         try:
             return await work(state.journal)
-        except ProblemError as error:
-            raise click.ClickException(error.detail) from None
+        except StoreError as error:
+            raise click.ClickException(f"The state store cannot be used: {error}") from None
         finally:
             await state.close()
 
+    logging.disable(logging.ERROR)  # it would speak of credentials, which this command does not use
     return asyncio.run(run())
 
 
@@ -95,7 +97,7 @@ def _check_place(place: object, folder: Path) -> None:
         raise SystemExit(INVALID)
     if isinstance(place, Path) and not (folder / place).exists():
         raise click.ClickException(
-            f"{folder / place} does not exist. The gateway has recorded nothing yet, or its volume is not here."
+            f"{folder / place} does not exist. The gateway has not used it yet, or its volume is not here."
         )
 
 

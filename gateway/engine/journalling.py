@@ -1,32 +1,58 @@
-"""A write with an `operation_id` is carried out once, however often it is submitted."""
+"""A write with an `operation_id` is carried out once, however often it is submitted.
 
+Its result speaks for the operation, not only for the submission that gets it.
+"""
+
+import logging
 from collections.abc import Awaitable, Callable
 from math import inf
+from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw
 
 from gateway.engine.visit import Visit
-from gateway.model.errors import Code, Delivery, StepError
-from gateway.model.values import encode
+from gateway.model.errors import Code, Delivery, ProblemError, StepError
+from gateway.model.values import decode_exact, encode
 from gateway.state.journal import Lost, Operation, Outcome, Replay
 from gateway.step.plan import Plan
 from gateway.step.result import Failure, Result
 from gateway.telemetry.record import OK, elapsed_ms
 
+log = logging.getLogger(__name__)
 
-class _StoredError(Struct):
-    code: str
-
-
-class _StoredResult(Struct):
-    """The little that a replay reads of a result, which an earlier release may have stored."""
-
-    request_id: str
-    error: _StoredError | None = None
+# Not as a Result: another release may have stored it, and the body needs no parsing.
+_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 async def once(visit: Visit, plan: Plan, perform: Callable[[], Awaitable[bytes]]) -> bytes:
+    try:
+        return await _once(visit, plan, perform)
+    except ProblemError:
+        raise
+    except StepError as error:
+        failure, retryable = error, plan.idempotent
+    except Exception:
+        log.exception("Request %s met a bug.", visit.record.request_id)
+        failure, retryable = StepError(Code.INTERNAL_ERROR, "The gateway met a bug."), False
+    message = f"{failure.message} A submission of this {plan.method} may have been carried out."
+    return _without_result(visit, StepError(failure.code, message), Delivery.UNKNOWN, retryable)
+
+
+async def result_if_sent_before(visit: Visit, plan: Plan, obstacle: StepError) -> bytes | None:
+    """A file is often gone by the time of a repeat, just because the first submission uploaded it."""
+    step = plan.step
+    earlier = await visit.gateway.state.journal.sent_before(
+        visit.caller, step.operation_id or "", step.identity
+    )
+    if earlier is None:
+        return None
+    visit.record.replay_of = earlier.request_id
+    error = StepError(obstacle.code, f"{obstacle.message} {earlier.message}", status=earlier.status)
+    return _without_result(visit, error, earlier.delivery, retryable=False)
+
+
+async def _once(visit: Visit, plan: Plan, perform: Callable[[], Awaitable[bytes]]) -> bytes:
     record = visit.record
     operation = Operation(
         caller=visit.caller,
@@ -42,30 +68,40 @@ async def once(visit: Visit, plan: Plan, perform: Callable[[], Awaitable[bytes]]
     async def outcome() -> Outcome:
         visit.control.stop_watching()  # from here on, each attempt answers for its own interruption
         result = await perform()
-        return Outcome(result=result, ok=record.outcome == OK, delivery=record.delivery or Delivery.UNKNOWN)
+        delivery = record.delivery or Delivery.UNKNOWN
+        return Outcome(result=result, ok=record.outcome == OK, delivery=delivery, status=record.status)
 
-    try:
-        with visit.control.until(inf):  # a repeat may be waiting for another pod when this one shuts down
-            ended = await visit.gateway.state.journal.run(operation, outcome)
-    except StepError as error:
-        message = f"{error.message} Another submission of this {plan.method} may have been carried out."
-        return _without_result(visit, plan, StepError(error.code, message), Delivery.UNKNOWN)
+    with visit.control.until(inf):  # a repeat may be waiting for another pod when this one shuts down
+        ended = await visit.gateway.state.journal.run(operation, outcome)
     if isinstance(ended, Lost):
         record.replay_of = ended.request_id if ended.delivery is Delivery.ANSWERED else None
-        return _without_result(visit, plan, StepError(Code.OUTCOME_UNKNOWN, ended.message), ended.delivery)
-    return _replayed(visit, ended.outcome) if isinstance(ended, Replay) else ended.result
+        error = StepError(Code.OUTCOME_UNKNOWN, ended.message, status=ended.status)
+        return _without_result(visit, error, ended.delivery, ended.may_resend)
+    if isinstance(ended, Replay):
+        return _replayed(visit, ended)
+    if ended.delivery is record.delivery:
+        return ended.result
+    record.delivery = ended.delivery
+    return encode({**_members(ended.result), "delivery": ended.delivery})
 
 
-def _replayed(visit: Visit, outcome: Outcome) -> bytes:
-    record, first = visit.record, msgspec.json.decode(outcome.result, type=_StoredResult)
-    record.replay_of, record.delivery = first.request_id, outcome.delivery
-    record.outcome = first.error.code if first.error else OK
-    return outcome.result[:-1] + b',"replayed":true}'
+def _replayed(visit: Visit, replay: Replay) -> bytes:
+    record, outcome = visit.record, replay.outcome
+    result: dict[str, Any] = {**_members(outcome.result), "delivery": outcome.delivery, "replayed": True}
+    record.replay_of, record.outcome = decode_exact(result["request_id"]), OK
+    record.delivery, record.status = outcome.delivery, outcome.status
+    if "error" in result:
+        error = _members(result["error"])
+        record.outcome = decode_exact(error["code"])
+        if not replay.may_resend:
+            result["error"] = {**error, "retryable": False}
+    return encode(result)
 
 
-def _without_result(visit: Visit, plan: Plan, error: StepError, delivery: Delivery) -> bytes:
+def _without_result(visit: Visit, error: StepError, delivery: Delivery, retryable: bool) -> bytes:
     visit.record.note_failure(error)
-    visit.record.delivery = delivery
-    failure = Failure(error.code, error.message, retryable=plan.idempotent and delivery is Delivery.UNKNOWN)
-    duration = elapsed_ms(visit.started)
-    return encode(Result(False, visit.record.request_id, delivery, 0, duration, error=failure))
+    visit.record.delivery, visit.record.status = delivery, error.status
+    failure = Failure(error.code, error.message, retryable, error.status)
+    return encode(
+        Result(False, visit.record.request_id, delivery, 0, elapsed_ms(visit.started), error=failure)
+    )

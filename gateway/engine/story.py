@@ -2,36 +2,42 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 
 from gateway.engine.attempts import attempt_until_settled
 from gateway.engine.call import Call
-from gateway.engine.journalling import once
+from gateway.engine.journalling import once, result_if_sent_before
 from gateway.engine.preparation import attach_file, plan_step
 from gateway.engine.reporting import report_answer, report_failure
 from gateway.engine.visit import Visit
 from gateway.engine.volume import Download, Location
 from gateway.model.errors import Code, Delivery, ProblemError, StepError
 from gateway.model.values import encode
+from gateway.step.plan import Plan
 from gateway.step.result import AttemptSummary, Failure, Result
 from gateway.telemetry.record import OK, elapsed_ms
 
 log = logging.getLogger(__name__)
 
 
-async def run_step(visit: Visit, data: bytes) -> bytes:
-    """The result, as JSON. A ProblemError means that nothing was sent."""
+async def run_step(visit: Visit, data: bytes, check: Callable[[Plan], None] | None = None) -> bytes:
+    """The result, as JSON. A ProblemError, which a door's own `check` may raise, means nothing was sent."""
     call = None
     try:
         plan = await plan_step(visit, data)
+        if check is not None:
+            check(plan)
         call = Call(visit, plan)
+        is_journalled = plan.step.operation_id is not None and plan.is_write
         try:
             if plan.attachment is not None:
                 await attach_file(visit, plan)
             if plan.save_to is not None:
                 call.download = await asyncio.to_thread(_open_download, visit, plan.save_to)
         except StepError as error:
-            return await _perform(visit, call, error)
-        if plan.step.operation_id is not None and plan.is_write:
+            earlier = await result_if_sent_before(visit, plan, error) if is_journalled else None
+            return earlier or await _perform(visit, call, error)
+        if is_journalled:
             return await once(visit, plan, lambda: _perform(visit, call))
         return await _perform(visit, call)
     except Exception as error:

@@ -34,6 +34,7 @@ class Entry(Record, frozen=True, kw_only=True):
     held: bool = False
     ok: bool = False
     delivery: Delivery = Delivery.UNKNOWN
+    status: int | None = None
     result_of: str | None = None  # the token of the claim that ended with a result
 
 
@@ -49,7 +50,13 @@ def may_perform(earlier: Entry, operation: Operation) -> bool:
     return earlier.idempotent and operation.idempotent and not earlier.ok
 
 
-def claimed(operation: Operation, check: bytes, earlier: Entry | None) -> Entry:
+def overall_delivery(earlier: Entry | None, delivery: Delivery, status: int | None) -> Delivery:
+    """Only success settles an earlier, unanswered submission: a 503 or a 409 says nothing of its fate."""
+    in_doubt = earlier is not None and earlier.delivery is Delivery.UNKNOWN
+    return Delivery.UNKNOWN if in_doubt and not 200 <= (status or 0) < 300 else delivery
+
+
+def claimed(operation: Operation, check: bytes) -> Entry:
     return Entry(
         caller=operation.caller,
         operation_id=operation.operation_id,
@@ -58,7 +65,7 @@ def claimed(operation: Operation, check: bytes, earlier: Entry | None) -> Entry:
         method=operation.method,
         origin=operation.origin,
         check=check,
-        idempotent=operation.idempotent and (earlier is None or earlier.idempotent),
+        idempotent=operation.idempotent,
         token=secrets.token_hex(16),
         held=True,
     )

@@ -3,13 +3,14 @@
 Invariants:
 - `perform` runs only under a claim that the store has confirmed.
 - A claim reads as `unknown` until its holder says otherwise, so no crash can permit a second send.
+- What is returned speaks for every submission so far: `not_sent` only if none of them was sent.
 - Whether to send never depends on the stored result, which may not have fitted or may no longer open.
 """
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
 
@@ -18,7 +19,7 @@ from msgspec.structs import replace
 
 from gateway.model.errors import Delivery, ProblemError, invalid
 from gateway.model.values import encode
-from gateway.state.entry import Entry, Operation, check_value, claimed, may_perform, unsent
+from gateway.state.entry import Entry, Operation, check_value, claimed, may_perform, overall_delivery, unsent
 from gateway.state.lease import Lease, Timing, Watch
 from gateway.state.link import Link
 from gateway.state.record import UnreadableError, decode, key_of
@@ -35,16 +36,19 @@ _KIND = "journal"
 _ENTRY_SECONDS = 24 * 3600
 _MAX_RESULT_BYTES = 64 << 20
 _STORE_RESULT_SECONDS = 0.25  # how long a finished step waits for its result to be stored
+_UNSENT = "This submission was not sent. Submit it again under the same operation_id."
 
 
 class Outcome(Struct, frozen=True, kw_only=True):
     result: bytes
     ok: bool
     delivery: Delivery
+    status: int | None = None
 
 
 class Replay(Struct, frozen=True):
     outcome: Outcome
+    may_resend: bool = False  # whether the journal would send this request if it came again
 
 
 class Lost(Struct, frozen=True, kw_only=True):
@@ -55,7 +59,9 @@ class Lost(Struct, frozen=True, kw_only=True):
 
     request_id: str
     delivery: Delivery
+    status: int | None
     message: str
+    may_resend: bool = False
 
 
 class Unknown(Struct, frozen=True, kw_only=True):
@@ -93,48 +99,62 @@ class Journal:
             if not isinstance(error, Exception):
                 raise
             log.error("Request %s ended with an unexpected %s.", claim.request_id, type(error).__name__)
-            return _lost(claim)
+            return _lost(claim, may_resend=operation.idempotent)
 
         if outcome.delivery is Delivery.NOT_SENT:
             stored = lease.release(encode(unsent(claim, earlier)))
         else:
-            ended = replace(
-                claim, held=False, ok=outcome.ok, delivery=outcome.delivery, result_of=claim.token
-            )
+            outcome = replace(outcome, delivery=overall_delivery(earlier, outcome.delivery, outcome.status))
+            ended = replace(claim, held=False, result_of=claim.token)
+            ended = replace(ended, ok=outcome.ok, delivery=outcome.delivery, status=outcome.status)
             stored = lease.release(encode(ended), self._pack(key, operation, claim.token, outcome.result))
         if self._link.reachable and not stored.done():
             await asyncio.wait([stored], timeout=_STORE_RESULT_SECONDS)
 
         if outcome.delivery is Delivery.NOT_SENT and earlier and earlier.delivery is not Delivery.NOT_SENT:
             # To answer `not_sent` would hide that an earlier submission may have arrived.
-            with _refusing():
+            with suppress(StoreError):
                 return self._recall(key, operation, earlier, await self._link.read(key, attachment=True))
+            return _lost(earlier, may_resend=True)
         return outcome
 
+    async def sent_before(self, caller: str, operation_id: str, step_id: str | None) -> Lost | None:
+        """For a submission that could not put its request together, and so cannot open a stored result."""
+        with _refusing():
+            seen = await self._link.read(key_of(_KIND, caller, operation_id, step_id))
+            entry = None if seen.value is None else decode(seen.value, Entry)
+        if entry is None or entry.delivery is Delivery.NOT_SENT:
+            return None
+        message = f"Request {entry.request_id} for this operation {_fate(entry)}."
+        return replace(_lost(entry, may_resend=False), message=message)
+
     async def unknown(self) -> list[Unknown]:
-        """Oldest first. Writes that are still under way are left out."""
+        """Oldest first. Writes that are still under way are left out. Raises StoreError."""
         found: dict[str, Unknown] = {}
         cursor = ""
-        with _refusing():
-            while True:
-                page, cursor = await self._link.scan(f"{_KIND}:", cursor)
-                for key, seen in page.items():
-                    if entry := self._if_unknown(seen):
-                        found[key] = _for_operators(entry, seen)
-                if not cursor:
-                    return sorted(found.values(), key=lambda unknown: unknown.since)
+        while True:
+            page, cursor = await self._link.scan(f"{_KIND}:", cursor)
+            for key, seen in page.items():
+                if entry := self._if_unknown(seen):
+                    found[key] = _for_operators(entry, seen)
+            if not cursor:
+                return sorted(found.values(), key=lambda unknown: unknown.since)
 
-    async def release(self, caller: str, operation_id: str, step_id: str | None) -> bool:
-        """Forgets an operation, so that its next submission is sent. False unless it is `unknown`."""
+    async def release(self, caller: str, operation_id: str, step_id: str | None, request_id: str) -> bool:
+        """Forgets an operation, so that its next submission is sent. Raises StoreError.
+
+        False unless it is `unknown`, and `request_id` is still the last that may have sent it.
+        """
         key = key_of(_KIND, caller, operation_id, step_id)
         watch = Watch(self._timing)
-        with _refusing():
-            while entry := self._if_unknown(seen := await self._link.read(key)):
-                if not entry.held or watch.holder_is_dead(seen):
-                    idle = self._timing.lease if entry.held else 0
-                    change = Change(key=key, expected=seen.value, value=None, ttl=None, if_idle=idle)
-                    return (await self._link.swap(change)).value is None
-                await watch.wait()
+        while (
+            entry := self._if_unknown(seen := await self._link.read(key))
+        ) and entry.request_id == request_id:
+            if not entry.held or watch.holder_is_dead(seen):
+                idle = self._timing.lease if entry.held else 0
+                change = Change(key=key, expected=seen.value, value=None, ttl=None, if_idle=idle)
+                return (await self._link.swap(change)).value is None
+            await watch.wait()
         return False
 
     async def _take_turn(
@@ -148,11 +168,11 @@ class Journal:
         while True:
             earlier = None if seen.value is None else decode(seen.value, Entry)
             if earlier and earlier.check != check:
-                raise invalid(
-                    "operation_id",
-                    "operation_reused",
-                    "This operation_id and step id were used for another request. Use a new operation_id.",
+                message = (
+                    f"This operation_id and step id belong to another request, {earlier.request_id}, which "
+                    f"{_fate(earlier)}. Repeat that one unchanged, or use a new operation_id for a new write."
                 )
+                raise invalid("operation_id", "operation_reused", message)
             if earlier and earlier.held and not watch.holder_is_dead(seen):
                 await watch.wait()
                 seen = await self._link.read(key)
@@ -161,7 +181,7 @@ class Journal:
                 if seen.value == before.value:
                     return self._recall(key, operation, earlier, seen)
             else:
-                claim = claimed(operation, check, earlier)
+                claim = claimed(operation, check)
                 lease = self._lease(key, seen, claim, earlier)
                 if (instead := await lease.acquire()) is None:
                     return lease, claim, earlier
@@ -186,12 +206,15 @@ class Journal:
         return self._sealer.seal(packed, operation.fingerprint, key) if self._sealer else packed
 
     def _recall(self, key: str, operation: Operation, entry: Entry, seen: Seen) -> Replay | Lost:
-        packed = seen.attachment
+        packed, may_resend = seen.attachment, may_perform(entry, operation)
         if packed and self._sealer:
             packed = self._sealer.unseal(packed, operation.fingerprint, key)
         if not (packed and entry.result_of and packed.startswith(entry.result_of.encode())):
-            return _lost(entry)
-        return Replay(Outcome(result=packed[len(entry.result_of) :], ok=entry.ok, delivery=entry.delivery))
+            return _lost(entry, may_resend)
+        result = packed[len(entry.result_of) :]
+        return Replay(
+            Outcome(result=result, ok=entry.ok, delivery=entry.delivery, status=entry.status), may_resend
+        )
 
     def _if_unknown(self, seen: Seen) -> Entry | None:
         if seen.value is None:
@@ -201,16 +224,27 @@ class Journal:
         return entry if entry.delivery is Delivery.UNKNOWN and not under_way else None
 
 
-def _lost(entry: Entry) -> Lost:
+def _fate(entry: Entry) -> str:
+    if entry.delivery is Delivery.NOT_SENT:
+        return "was not sent"
+    if entry.ok:
+        return "succeeded"
+    return "was sent and failed" if entry.delivery is Delivery.ANSWERED else "may have been carried out"
+
+
+def _lost(entry: Entry, may_resend: bool) -> Lost:
     if entry.result_of is None:
-        story = "was interrupted, and may have been carried out"
+        story = f"was interrupted, and {_fate(entry)}"
     else:
-        ending = (
-            "succeeded" if entry.ok else "failed" if entry.delivery is Delivery.ANSWERED else "got no answer"
-        )
-        story = f"{ending}, but its result did not fit in the state store or was stored under another key"
+        story = f"{_fate(entry)}, but the state store had no room for its result or cannot give it back"
     message = f"Request {entry.request_id} for this operation {story}. It was not sent again."
-    return Lost(request_id=entry.request_id, delivery=entry.delivery, message=message)
+    return Lost(
+        request_id=entry.request_id,
+        delivery=entry.delivery,
+        status=entry.status,
+        message=message,
+        may_resend=may_resend,
+    )
 
 
 def _for_operators(entry: Entry, seen: Seen) -> Unknown:
@@ -230,8 +264,8 @@ def _refusing() -> Iterator[None]:
     try:
         yield
     except NoRoomError as error:
-        raise ProblemError(503, "state_full", f"{error} Nothing was sent.") from None
+        raise ProblemError(503, "state_full", f"{error} {_UNSENT}") from None
     except StoreError as error:
         unreadable = isinstance(error, UnreadableError)
         fault = "holds an entry that this release cannot read" if unreadable else "is unreachable"
-        raise ProblemError(503, "state_unavailable", f"The state store {fault}. Nothing was sent.") from None
+        raise ProblemError(503, "state_unavailable", f"The state store {fault}. {_UNSENT}") from None

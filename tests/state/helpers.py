@@ -9,8 +9,8 @@ from gateway.state.lease import Timing
 from gateway.state.store import StoreError
 
 QUICK = Timing(heartbeat=0.05, lease=0.5)
-DONE = Outcome(result=b'{"receipt":"r-4711"}', ok=True, delivery=Delivery.ANSWERED)
-FAILED = Outcome(result=b'{"status":503}', ok=False, delivery=Delivery.ANSWERED)
+DONE = Outcome(result=b'{"receipt":"r-4711"}', ok=True, delivery=Delivery.ANSWERED, status=200)
+FAILED = Outcome(result=b'{"status":503}', ok=False, delivery=Delivery.ANSWERED, status=503)
 TIMED_OUT = Outcome(result=b'{"code":"timeout"}', ok=False, delivery=Delivery.UNKNOWN)
 NOT_SENT = Outcome(result=b'{"code":"connect_failed"}', ok=False, delivery=Delivery.NOT_SENT)
 

@@ -45,11 +45,30 @@ async def test_what_a_repeat_does(fleet, first, outcome, second, again):
     assert write.calls == again
 
 
-async def test_an_entry_never_becomes_idempotent(fleet):
+async def test_a_submission_that_was_not_sent_binds_no_later_one(fleet):
     journal = fleet.pod().journal
     await journal.run(PAY, Write(NOT_SENT))
     await journal.run(PUT, Write(TIMED_OUT))
-    assert await journal.run(PUT, Write()) == Replay(TIMED_OUT)
+    assert await journal.run(PUT, Write()) == DONE
+
+
+async def test_only_success_settles_an_unanswered_submission(fleet):
+    journal = fleet.pod().journal
+    await journal.run(PUT, Write(TIMED_OUT))
+    for _ in range(2):
+        assert (await journal.run(PUT, Write(FAILED))).delivery is Delivery.UNKNOWN
+    assert len(await journal.unknown()) == 1
+    assert await journal.run(PUT, Write()) == DONE
+    assert await journal.unknown() == []
+
+
+async def test_an_unsent_repeat_keeps_the_doubt_when_the_store_fails_under_it(fleet):
+    pod = fleet.pod()
+    await pod.journal.run(PUT, Write(TIMED_OUT))
+    write, repeat = await begin(pod, PUT, NOT_SENT)
+    pod.wire.cut = True
+    write.finish.set()
+    assert (await repeat).delivery is Delivery.UNKNOWN
 
 
 async def test_callers_operations_and_steps_are_apart(fleet):
@@ -76,7 +95,7 @@ async def test_repeats_wait_for_a_holder_that_outlasts_its_lease(fleet):
     await asyncio.sleep(QUICK.lease * 1.5)
     cancelled.cancel()
     assert await other.unknown() == []
-    assert not await other.release("acme", "pay-1", "charge")
+    assert not await other.release("acme", "pay-1", "charge", "R1")
     write.finish.set()
     assert await asyncio.gather(first, *repeats) == [DONE] + [Replay(DONE)] * 4
     assert write.calls == 1
@@ -118,7 +137,7 @@ async def test_a_holder_that_stalls_before_sending_finds_that_it_was_replaced(fl
     async def stall(change):
         seen = await pod.wire.store.swap(change)
         await asyncio.sleep(QUICK.lease)
-        assert await other.release("acme", "pay-1", "charge")
+        assert await other.release("acme", "pay-1", "charge", "R1")
         await other.run(PAY, write)
         return seen
 
@@ -130,7 +149,7 @@ async def test_a_holder_that_stalls_before_sending_finds_that_it_was_replaced(fl
 async def test_an_unsent_repeat_keeps_what_was_known(fleet):
     journal = fleet.pod().journal
     await journal.run(PUT, Write(TIMED_OUT))
-    assert await journal.run(replace(PUT, request_id="R2"), Write(NOT_SENT)) == Replay(TIMED_OUT)
+    assert await journal.run(replace(PUT, request_id="R2"), Write(NOT_SENT)) == Replay(TIMED_OUT, True)
     assert [one.request_id for one in await journal.unknown()] == ["R1"]
     assert await journal.run(PAY, Write()) == Replay(TIMED_OUT)
     assert await journal.run(PUT, Write()) == DONE
@@ -153,7 +172,9 @@ async def test_only_an_unknown_operation_is_released(fleet):
     for name, outcome in [("done", DONE), ("failed", FAILED), ("unknown", TIMED_OUT)]:
         await journal.run(operation(name), Write(outcome))
     assert [one.operation_id for one in await journal.unknown()] == ["unknown"]
-    released = [await journal.release("acme", name, "charge") for name in ("done", "failed", "no", "unknown")]
+    assert not await journal.release("acme", "unknown", "charge", "R0")
+    names = ("done", "failed", "no", "unknown")
+    released = [await journal.release("acme", name, "charge", "R1") for name in names]
     assert released == [False, False, False, True]
     assert await journal.run(operation("unknown"), Write()) == DONE
 

@@ -10,7 +10,6 @@ import pytest
 
 from gateway.model.errors import Delivery, ProblemError
 from gateway.policy.state import Server, StateSpec
-from gateway.state.journal import Replay
 from gateway.state.store import Change
 from tests.state.helpers import DONE, Write, only, operation
 from tests.support.outside import ROOT
@@ -86,7 +85,7 @@ async def test_a_process_that_is_killed_mid_write_leaves_an_unknown_operation(fl
     journal, write = fleet.pod().journal, Write()
     assert (await journal.run(operation(), write)).delivery is Delivery.UNKNOWN
     assert write.calls == 0
-    assert await journal.release("acme", "pay-1", "charge")
+    assert await journal.release("acme", "pay-1", "charge", "R1")
     assert await journal.run(operation(), write) == DONE
 
 
@@ -107,4 +106,5 @@ async def test_an_entry_of_format_1_still_opens(fleet):
     stored = msgspec.json.decode((ROOT / "tests/state/format-1.json").read_bytes(), type=Change)
     pod = fleet.pod(b"policy key")
     await pod.wire.swap(stored)
-    assert await pod.journal.run(operation(), Write()) == Replay(DONE)
+    replay = await pod.journal.run(operation(), Write())
+    assert (replay.outcome.result, replay.outcome.ok) == (DONE.result, True)

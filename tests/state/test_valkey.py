@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from gateway.model.errors import ProblemError, StepError
 from gateway.policy.state import Rate
 from gateway.state.journal import Replay
+from gateway.state.store import StoreError
 from tests.state.helpers import DONE, TIMED_OUT, Write, begin, only, operation, until
 from tests.support.outside import ROOT
 from tests.support.valkey import Valkey, free_port
@@ -136,11 +137,11 @@ async def test_tls_a_password_and_the_documented_permissions(fleet, tmp_path, ca
         pod = fleet.pod(url=url, ca_file=ca_file, password=b"hunter2")
         assert await pod.journal.run(PAY, Write(TIMED_OUT)) == TIMED_OUT
         assert len(await pod.journal.unknown()) == 1
-        assert await pod.journal.release("acme", "pay-1", "charge")
+        assert await pod.journal.release("acme", "pay-1", "charge", "R1")
         async with pod.exclusive("crm", b"secret", 1) as kept:
             await kept.write(b"token")
         for wrong in ({"password": b"hunter2"}, {"password": b"hunter3", "ca_file": ca_file}):
-            with pytest.raises(ProblemError):
+            with pytest.raises(StoreError):
                 await fleet.pod(url=url, **wrong).journal.unknown()
         await pod.close()
     assert "hunter" not in caplog.text
