@@ -1,25 +1,23 @@
-"""The step door: `/v1/steps`, `/v1/validate` and `/openapi.json`."""
+"""The step door: `/v1/steps`, `/v1/validate`, `/openapi.json` and Argo's plugin call."""
 
 import asyncio
-import logging
 import ssl
 from collections.abc import Awaitable, Callable
 from functools import cache
 
+from addons.argo import plugin as argo
+from addons.intake import bearer_token, check_request, met_a_bug, read_body
 from addons.listener.client import JSON, Client
 from addons.listener.requests import Incoming
-from addons.problems import WrongMethodError, turn_away
-from gateway.engine.budget import Hold
+from addons.problems import turn_away
 from gateway.engine.gateway import Gateway
 from gateway.engine.story import run_step
 from gateway.engine.visit import Visit
-from gateway.model.errors import Code, ProblemError
+from gateway.model.errors import ProblemError
 from gateway.model.values import encode
 from gateway.step.flows import validate_flow
 from gateway.step.openapi import openapi_document
 from gateway.telemetry.record import OK
-
-log = logging.getLogger(__name__)
 
 type Route = Callable[[Visit, bytes], Awaitable[bytes]]
 """From a request's body to the JSON of a 200. A ProblemError means that nothing was sent."""
@@ -43,6 +41,7 @@ class StepDoor:
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
+        self._argo = argo.ArgoPlugin(gateway)
 
     def tls(self) -> ssl.SSLContext | None:
         return self._gateway.snapshot.certificates.door
@@ -51,6 +50,9 @@ class StepDoor:
         path = request.path
         if path == b"/openapi.json" and request.method in (b"GET", b"HEAD"):
             client.reply(request, 200, JSON, _openapi())
+            return
+        if path == argo.PATH:
+            await self._argo.handle(client, request)
             return
         door, route = _ROUTES.get(path) or ("steps", None)
         visit = Visit(self._gateway, door, request.header(b"traceparent"))
@@ -70,46 +72,21 @@ class StepDoor:
 
 async def _answer(visit: Visit, client: Client, request: Incoming, route: Route | None) -> bytes:
     try:
-        if request.problem:
-            raise request.problem
-        if b"origin" in request.headers:
-            raise ProblemError(403, "browser_request", "Requests from a browser are refused.")
-        if route is None:
-            raise ProblemError(404, "not_found", "This port has /v1/steps, /v1/validate and /openapi.json.")
-        if request.method != b"POST":
-            raise WrongMethodError("POST")
+        check_request(request, is_routed=route is not None)
+        assert route is not None
         if visit.needs_token:
-            scheme, _, token = (request.header(b"authorization") or "").partition(" ")
-            await visit.identify(token.strip() if scheme.lower() == "bearer" else None)
+            await visit.identify(bearer_token(request))
         hold, limit = visit.admit(), visit.snapshot.policy.max_step_bytes
         if request.complete and len(data := b"".join(request.chunks)) <= limit:
             hold.take(len(data))
         else:
-            data = await _whole_body(client, request, hold, limit)
+            data = await read_body(client, request, hold, limit)
     except ProblemError:
         raise
     except Exception:
-        log.exception("Request %s met a bug.", visit.record.request_id)
-        raise ProblemError(500, Code.INTERNAL_ERROR, "The gateway met a bug. Nothing was sent.") from None
+        raise met_a_bug(visit) from None
     visit.control.hung_up, client.on_hang_up = client.has_hung_up, visit.control.hang_up
     return await route(visit, data)
-
-
-async def _whole_body(client: Client, request: Incoming, hold: Hold, limit: int) -> bytes:
-    too_large = ProblemError(413, "too_large", f"A request may have {limit:,} bytes at most.")
-    declared = int(request.header(b"content-length") or 0)
-    if declared > limit:
-        raise too_large
-    hold.take(declared)
-    pieces, size = [], 0
-    async for piece in client.body(request):
-        size += len(piece)
-        if size > limit:
-            raise too_large
-        if not declared:
-            hold.take(len(piece))
-        pieces.append(piece)
-    return b"".join(pieces)
 
 
 @cache
