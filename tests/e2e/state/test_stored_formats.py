@@ -1,0 +1,47 @@
+"""`format-1/` is what release 0.1 left in SQLite, and the steps that made it. Never regenerate it.
+
+A failure here means that an upgrade would refuse a retry or send a write twice: the change must open it too.
+"""
+
+import json
+import sqlite3
+import time
+from contextlib import closing
+from pathlib import Path
+
+from tests.e2e.state.helpers import fate
+
+FIXTURE = Path(__file__).parent / "format-1"
+STEPS = json.loads((FIXTURE / "steps.json").read_text("utf-8"))
+
+
+def restore(path, valkey):
+    """Into SQLite, and as the hashes that the same release wrote to Valkey."""
+    with closing(sqlite3.connect(path)) as database, database:
+        database.executescript((FIXTURE / "state.sql").read_text())
+        database.execute("UPDATE records SET expires = ?", [time.time() + 3600])
+        rows = database.execute(
+            "SELECT key, value, written, data FROM records LEFT JOIN attachments USING (key)"
+        )
+        for key, value, written, attachment in rows:
+            fields = {"value": value, "written": int(written * 1e6), "attachment": attachment}
+            valkey.client.hset(
+                f"stepguard:{key}", mapping={name: each for name, each in fields.items() if each}
+            )
+
+
+def test_the_journal_of_the_first_release_still_answers(world, valkey, store_url):
+    restore(world.folder / "state.db", valkey)
+    key = world.secret("state-key", "the key of the format-1 fixture.")
+    policy = world.policy(state={"url": store_url, "key": key}, default_action="deny")
+    policy["credentials"]["crm"]["origins"] = [STEPS["origin"]]
+    gateway = world.gateway(policy)
+    for case in STEPS["finished"]:
+        assert gateway.post(case["step"]) == (200, case["result"] | {"replayed": True})
+    assert fate(gateway.post(STEPS["died"])[1]) == ("outcome_unknown", "unknown", False)
+
+
+def test_an_operation_keeps_the_idempotency_key_of_the_first_release(gateway, api):
+    step = STEPS["finished"][0]["step"]
+    assert gateway.post(step | {"parameters": step["parameters"] | {"url": api.url}})[1]["ok"]
+    assert api.requests[0].headers["idempotency-key"] == STEPS["idempotency_key"]
