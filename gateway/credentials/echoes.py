@@ -42,7 +42,7 @@ class Needle:
 
     @cached_property
     def _opening(self) -> re.Pattern[bytes]:
-        """The first character in any spelling, then the next few up to an escape. Or too near the end to tell."""
+        """The first character in any spelling and the next few up to an escape, or too few bytes to tell."""
         rest = b""
         for byte in reversed(self.text[1:].encode()[:_LOOKAHEAD]):
             rest = rb"(?:\x%02x%b|[%b]|\xff?\Z)" % (byte, rest, re.escape(ESCAPE_STARTS))
