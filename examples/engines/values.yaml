@@ -1,0 +1,9 @@
+engine: job  # job, argo, argo-plugin, tekton, airflow or temporal
+
+billingUrl: https://billing.example
+invoice: inv-42
+image: python:3.13-slim  # for temporal, one that has the temporalio package too
+temporalAddress: temporal-frontend:7233
+
+# The sidecar: see helm/stepguard/charts/stepguard-lib/values.yaml.
+stepguard: {}
