@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate
 from secrets import token_hex
 from socket import gethostname
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
 from gateway.model.errors import Code, Delivery
@@ -171,9 +170,17 @@ class Metrics:
             self._failures[credential, rule, hop.error] += 1
 
 
+class _Collected:
+    def __init__(self, families: list["Metric"]) -> None:
+        self._families = families
+
+    def collect(self) -> list["Metric"]:
+        return self._families
+
+
 def _registry(families: list["Metric"]) -> "CollectorRegistry":
     from prometheus_client import CollectorRegistry
 
     registry = CollectorRegistry()
-    registry.register(SimpleNamespace(collect=lambda: families))
+    registry.register(_Collected(families))
     return registry
