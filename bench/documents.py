@@ -75,8 +75,10 @@ def _pdf(size: int) -> bytes:
 
 
 def _binary(size: int) -> bytes:
-    block = Random(0).randbytes(999)  # a multiple of 3, so that base64 spells the mark as MARK_IN_BASE64
-    return block * (size // len(block)) + MARK.encode()
+    """The mark starts at a multiple of 3, so that base64 spells it as MARK_IN_BASE64."""
+    block = Random(0).randbytes(999_999)
+    whole, rest = divmod(size - size % 3, len(block))
+    return b"".join([*[block] * whole, block[:rest], MARK.encode()])
 
 
 KINDS = {

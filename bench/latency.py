@@ -3,8 +3,9 @@
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
+from queue import SimpleQueue
 from statistics import median
 
 from bench.calls import Call, Exchange
@@ -16,6 +17,7 @@ from bench.report import Cell
 from bench.rig import Rig
 
 _PACE_SECONDS = 0.005
+_PROBES = 32
 DELAY_COLUMNS = ["Small steps", "Median, ms", "p99, ms", "Slowest, ms"]
 
 
@@ -41,18 +43,29 @@ def call_ms(rig: Rig, gateway: Contender, name: str, exchange: Exchange) -> floa
 def small_steps_during(rig: Rig, gateway: Contender, work: Callable[[], object]) -> list[float]:
     """The milliseconds that 1 KB steps take while `work` runs, in rising order.
 
-    Each is timed from when it was due, so a stall counts for every step that it held up.
+    Each starts on schedule, whatever became of those before it, and is timed from when it was due.
     """
-    exchange, delays = gateway.exchange(Call(), rig.api), []
-    with closing(Client(gateway.port)) as client, ThreadPoolExecutor(1) as pool:
-        client.call(exchange)
-        working, due = pool.submit(lambda: (work(), time.perf_counter())[1]), time.perf_counter()
-        while not delays or not working.done() or due < working.result():
-            time.sleep(max(0, due - time.perf_counter()))
+    exchange, idle = gateway.exchange(Call(), rig.api), SimpleQueue[Client]()
+
+    def step(due: float) -> float:
+        client = idle.get()
+        try:
             client.send(exchange)
-            delays.append((client.receive(exchange) - due) * 1000)
+            return (client.receive(exchange) - due) * 1000
+        finally:
+            idle.put(client)
+
+    with ExitStack() as stack, ThreadPoolExecutor(_PROBES) as probes, ThreadPoolExecutor(1) as worker:
+        for _ in range(_PROBES):
+            idle.put(stack.enter_context(closing(Client(gateway.port))))
+        list(probes.map(step, [0] * 4 * _PROBES))  # warm-up
+        working, due, steps = worker.submit(work), time.perf_counter(), []
+        while not steps or not working.done():
+            time.sleep(max(0, due - time.perf_counter()))
+            steps.append(probes.submit(step, due))
             due += _PACE_SECONDS
-    return sorted(delays)
+        working.result()
+        return sorted(each.result() for each in steps)
 
 
 def p99(ordered: list[float]) -> float:

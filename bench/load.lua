@@ -42,13 +42,12 @@ function response(status, _, body)
   end
 end
 
-function done(summary, latency)
+function done(summary)
   local errors = summary.errors
-  print(("\nsummary: %d %d %d %d %s"):format(
+  print(("\nsummary: %d %d %d %s"):format(
     summary.requests,
     threads[1]:get("failures"),
     errors.connect + errors.read + errors.write + errors.timeout,
-    latency:percentile(50),
     threads[1]:get("first_failure")
   ))
 end

@@ -34,7 +34,6 @@ class Crowd:
 @dataclass
 class Tally:
     answers: int = 0
-    median_seconds: float = 0
 
 
 @contextmanager
@@ -56,9 +55,8 @@ def crowding(port: int, exchange: Exchange, crowd: Crowd) -> Iterator[Tally]:
                 output = wrk.communicate()[0]
     if not (summary := output.partition("\nsummary: ")[2]):
         raise BenchError(f"wrk gave no summary: {output}")
-    *counts, first_failure = summary.split(" ", 4)
-    tally.answers, failures, socket_errors, microseconds = map(int, counts)
-    tally.median_seconds = microseconds / 1e6
+    *counts, first_failure = summary.split(" ", 3)
+    tally.answers, failures, socket_errors = map(int, counts)
     if failures:
         raise BenchError(f"{failures} of {tally.answers} answers failed. The first: {first_failure.strip()}")
     if socket_errors or not tally.answers:

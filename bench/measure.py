@@ -21,7 +21,6 @@ from bench.usage import cpu_seconds
 class Figures:
     cpu_us: float
     per_second: float
-    latency_us: float
 
 
 @dataclass(frozen=True)
@@ -42,16 +41,18 @@ def in_turns[K, T](rounds: int, runs: Mapping[K, Callable[[], T]]) -> dict[K, li
     return results
 
 
-def compare(rig: Rig, trials: Mapping[str, Trial], longer: float = 1) -> dict[str, Figures]:
+def compare(
+    rig: Rig, trials: Mapping[str, Trial], longer: float = 1, scenario: str = ""
+) -> dict[str, Figures]:
     """The median figures of each trial, after a warm-up. `longer` multiplies the length of a round."""
     seconds = rig.settings.seconds * longer
     for trial in trials.values():
-        sample(rig, trial, seconds / 2, lead_in=3 * trial.crowd.hosts)
+        sample(rig, trial, seconds / 2, lead_in=2 * trial.crowd.hosts)
     runs = {name: partial(sample, rig, trial, seconds) for name, trial in trials.items()}
     samples = in_turns(rig.settings.rounds, runs)
     for name, trial in trials.items():
         if rig.settings.profiler and trial.contender.gateway:
-            with profiling(rig.settings.profiler, trial.contender.pid, name):
+            with profiling(rig.settings.profiler, trial.contender.pid, f"{scenario} {name}".strip()):
                 sample(rig, trial, PROFILE_SECONDS)
     return {
         name: Figures(*map(median, zip(*map(astuple, each), strict=True))) for name, each in samples.items()
@@ -59,7 +60,10 @@ def compare(rig: Rig, trials: Mapping[str, Trial], longer: float = 1) -> dict[st
 
 
 def sample(rig: Rig, trial: Trial, seconds: float, lead_in: int = 0) -> Figures:
-    """Measures a window inside a longer run, so that no contender is charged for the run's start or end."""
+    """Measures a window inside a longer run, so that no contender is charged for the run's start or end.
+
+    The window opens once every client has been served, and `lead_in` calls have been made.
+    """
     contender, call, crowd = trial.contender, trial.call, trial.crowd
 
     def calls() -> float:
@@ -71,7 +75,7 @@ def sample(rig: Rig, trial: Trial, seconds: float, lead_in: int = 0) -> Figures:
     logged, called = contender.log.stat().st_size, calls()
     try:
         with crowding(contender.port, contender.exchange(call, rig.api), crowd) as tally:
-            comes_true(lambda: calls() - called >= max(3 * crowd.clients, lead_in))
+            comes_true(lambda: calls() - called >= max(2 * crowd.clients, lead_in), 3 + lead_in / 100)
             before = reading()
             time.sleep(seconds)
             cpu, count, elapsed = (end - start for start, end in zip(before, reading(), strict=True))
@@ -82,7 +86,7 @@ def sample(rig: Rig, trial: Trial, seconds: float, lead_in: int = 0) -> Figures:
     except BenchError as error:
         raise BenchError(f"{contender.name}: {error}") from None
     _let_settle(contender)
-    return Figures(cpu / count * 1e6, count / elapsed, tally.median_seconds * 1e6)
+    return Figures(cpu / count * 1e6, count / elapsed)
 
 
 def check_verifies_tls(rig: Rig, contender: Contender) -> None:

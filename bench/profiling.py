@@ -14,7 +14,7 @@ from bench.programs import BenchError, find
 PROFILE_SECONDS = 8
 PROFILERS = {
     # Collapsed stacks, which speedscope and flamegraph.pl read.
-    "py-spy": "record --format=raw --rate=500 --nonblocking --subprocesses --output={output} --pid={pid}",
+    "py-spy": "record --format=raw --rate=200 --subprocesses --output={output} --pid={pid}",
     "perf": "record -g --freq=2000 --output={output} --pid={pid}",
 }
 

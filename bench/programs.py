@@ -23,6 +23,7 @@ _INSTALL = {
     "py-spy": _WHEELS,
     "nginx": "apt-get install nginx-light",
     "wrk": "apt-get install wrk",
+    "curl": "apt-get install curl",
     "perf": "apt-get install linux-perf",
     "valkey-server": "scripts/install-tools valkey-server",
 }

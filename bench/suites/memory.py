@@ -37,13 +37,14 @@ def run(rig: Rig) -> Iterator[Finding]:
 
 def hold_steps(rig: Rig, gateway: Contender, count: int) -> int:
     """Lets the API answer only once it holds all the steps. Returns how many failed."""
-    exchange = gateway.exchange(Call(route="held", parameters={"retry": {"max_attempts": 1}}), rig.api)
+    parameters = {"retry": {"max_attempts": 1}, "timeout_seconds": 60}
+    exchange = gateway.exchange(Call(route="held", parameters=parameters), rig.api)
     with ExitStack() as stack:
         with socket.create_server(("127.0.0.1", rig.api.gate_port), backlog=count):
             clients = [stack.enter_context(closing(Client(gateway.port))) for _ in range(count)]
             for client in clients:
                 client.send(exchange)
-            all_held = comes_true(lambda: rig.api.unanswered() >= count, seconds=25)
+            all_held = comes_true(lambda: rig.api.unanswered() >= count, seconds=55)
         failed = sum(not _succeeds(client, exchange) for client in clients)
     if not all_held and not failed:
         raise BenchError("the steps never all waited at once")

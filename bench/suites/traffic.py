@@ -41,7 +41,8 @@ def run(rig: Rig) -> Iterator[Finding]:
             trials = {each.name: Trial(each, scenario.call, scenario.crowd) for each in contenders}
             if scenario.crowd.hosts > 1:
                 del trials[NGINX]  # it would carry every name over the same few connections
-            cpu = {name: each.cpu_us for name, each in compare(rig, trials, scenario.longer).items()}
+            figures = compare(rig, trials, scenario.longer, scenario.name)
+            cpu = {name: each.cpu_us for name, each in figures.items()}
             ratio = cpu[STEPGUARD] / cpu[ENVOY]
             rows.append([scenario.name, *(cpu.get(name, "-") for name in names), ratio])
             if scenario.limit:
