@@ -191,7 +191,7 @@ class Wire(asyncio.Protocol):
 
     def _pace_reading(self) -> None:
         if self._is_full() != self._is_reading_paused:
-            # Paused from inside data_received, aiofastnet never delivers TLS records that it has read already.
+            # Paused from inside data_received, aiofastnet never delivers TLS records that it has read.
             self._loop.call_soon(self._pause_or_resume)
 
     def _pause_or_resume(self) -> None:

@@ -76,7 +76,7 @@ class Door:
             if answer.status != 200:
                 return answer
             context = ssl.create_default_context(cafile=self.ca)
-            with context.wrap_socket(sock, server_hostname=authority.partition(":")[0]) as tls:
+            with context.wrap_socket(sock, server_hostname=authority.partition(":")[0].rstrip(".")) as tls:
                 tls.sendall(f"{method} /{path} HTTP/1.1\r\nHost: {authority}\r\n{headers}\r\n".encode())
                 return read_answer(tls, method)
 
@@ -108,7 +108,8 @@ def read_answer(sock, method="GET"):
 def read_until(sock, mark):
     data = b""
     while mark not in data:
-        assert (piece := sock.recv(2**16)), data
+        piece = sock.recv(2**16)
+        assert piece, data
         data += piece
     return data
 
