@@ -59,7 +59,8 @@ def nginx_command(site: Path) -> list[object]:
 
 @contextmanager
 def running_api(folder: Path, authority: trustme.CA, ca_file: Path) -> Iterator[Api]:
-    api = Api(*free_ports(3), folder / "files")
+    port, inside_port, gate_port = free_ports(3)
+    api = Api(port, inside_port, gate_port, folder / "files")
     api.files.mkdir()
     authority.issue_cert(f"*.{DOMAIN}").private_key_and_cert_chain_pem.write_to_path(folder / "api.pem")
     site = configure(

@@ -71,7 +71,7 @@ def _pdf(size: int) -> bytes:
     lines, random = _text(3 * KB).splitlines()[:-1], Random(0)
     pictures = (base64.b64encode(random.randbytes(_PAGE_BYTES - 1500)) for _ in range(size // _PAGE_BYTES))
     pages = [b"%" + picture + b"\n" + page_of(*lines) for picture in pictures]
-    return pdf_of(*pages, page_of(*lines[:5], MARK.encode()))
+    return bytes(pdf_of(*pages, page_of(*lines[:5], MARK.encode())))
 
 
 def _binary(size: int) -> bytes:

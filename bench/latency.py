@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 from queue import SimpleQueue
@@ -59,7 +59,7 @@ def small_steps_during(rig: Rig, gateway: Contender, work: Callable[[], object])
         for _ in range(_PROBES):
             idle.put(stack.enter_context(closing(Client(gateway.port))))
         list(probes.map(step, [0] * 4 * _PROBES))  # warm-up
-        working, due, steps = worker.submit(work), time.perf_counter(), []
+        working, due, steps = worker.submit(work), time.perf_counter(), list[Future[float]]()
         while not steps or not working.done():
             time.sleep(max(0, due - time.perf_counter()))
             steps.append(probes.submit(step, due))

@@ -44,7 +44,7 @@ def crowding(port: int, exchange: Exchange, crowd: Crowd) -> Iterator[Tally]:
         template.write(
             request.replace(b"\r\n", b"\r\nConnection: close\r\n", 1) if crowd.reconnect else request
         )
-        command = [find("wrk"), "-t1", f"-c{crowd.clients}", f"-d{_LONGEST}", "--timeout=30s"]
+        command: list[object] = [find("wrk"), "-t1", f"-c{crowd.clients}", f"-d{_LONGEST}", "--timeout=30s"]
         command += ["-s", Path(__file__).with_suffix(".lua"), f"http://127.0.0.1:{port}", "--", template.name]
         command += [next(_serial_ranges), crowd.hosts, exchange.starts, exchange.holds, SERIAL, HOST]
         with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, errors="replace") as wrk:

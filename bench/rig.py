@@ -18,7 +18,7 @@ from tests.support.nameserver import Nameserver
 @dataclass(frozen=True)
 class Settings:
     rounds: int = 5
-    seconds: float = 0.6
+    seconds: float = 0.5
     only: str = ""
     profiler: str | None = None
 

@@ -8,7 +8,7 @@ from bench.calls import Call
 from bench.contenders import stepguard
 from bench.documents import KB, KINDS, MARK, MARK_IN_BASE64, MB, document, size_name
 from bench.latency import call_ms
-from bench.report import Finding, Table, Target
+from bench.report import Cell, Finding, Table, Target
 from bench.rig import Rig
 
 SIZES = (KB, 2 * MB, 20 * MB)
@@ -22,7 +22,7 @@ def run(rig: Rig) -> Iterator[Finding]:
     makers |= {
         f"Send `{name}`": partial(_sending, rig, name) for name in ("json", "form", "xml", *_FILE_FORMATS)
     }
-    rows, growth = [], {}
+    rows, growth = list[list[Cell]](), {}
     with stepguard(rig, rig.policy(files={"root": str(rig.api.files)})) as gateway:
         for name in filter(rig.settings.wants, makers):
             exchanges = (gateway.exchange(makers[name](size), rig.api) for size in SIZES)
@@ -45,6 +45,7 @@ def reading(kind: str, size: int) -> Call:
 
 def _sending(rig: Rig, body_format: str, size: int) -> Call:
     """Sizes are scaled so that what is sent comes to about `size`, within the profile's limit."""
+    content: dict[str, object]
     if body_format in _FILE_FORMATS:
         name = rig.api.publish("binary", size * 3 // 4 + 250 if body_format == "base64_json" else size)
         content = {"file": {"path": name}} | ({"file_field": "upload"} if body_format == "multipart" else {})

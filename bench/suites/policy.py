@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from bench.api import DOMAIN, TOKEN
-from bench.contenders import Contender, stepguard
+from bench.contenders import stepguard
 from bench.documents import MB
 from bench.latency import DELAY_COLUMNS, delay_cells, p99, small_steps_during
 from bench.measure import Trial, compare
@@ -14,6 +14,7 @@ from bench.programs import BenchError, comes_true
 from bench.report import Finding, Table, Target
 from bench.rig import Rig
 from bench.usage import resident_bytes
+from tests.support.process import GatewayProcess
 
 _ENTRIES = 10_000
 
@@ -23,7 +24,8 @@ def run(rig: Rig) -> Iterator[Finding]:
         gateways = {"One credential, no rules": small, "10,000 of each": large}
         memory = {name: resident_bytes(each.pid) / MB for name, each in gateways.items()}
         figures = compare(rig, {name: Trial(each) for name, each in gateways.items()}, longer=2)
-        delays = small_steps_during(rig, large, partial(_reload, large))
+        assert large.gateway is not None
+        delays = small_steps_during(rig, large, partial(_reload, large.gateway))
     yield Table(
         ["Policy", "Start to ready, s", "Idle memory, MB", "CPU a step, µs"],
         [[name, each.start_seconds, memory[name], figures[name].cpu_us] for name, each in gateways.items()],
@@ -53,8 +55,7 @@ def _large_policy(rig: Rig) -> dict[str, Any]:
     return policy | {"rules": rules}
 
 
-def _reload(contender: Contender) -> None:
-    gateway = contender.gateway
+def _reload(gateway: GatewayProcess) -> None:
     path, changed = gateway.folder / "policy.yaml", gateway.folder / "policy.new"
     changed.write_text(path.read_text().replace("/v1/*", "/v0/*"))
     reloads = gateway.stderr.count("is in force")

@@ -3,7 +3,9 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 
+from bench.calls import Exchange
 from bench.contenders import stepguard
 from bench.documents import KINDS, MB
 from bench.latency import DELAY_COLUMNS, delay_cells, p99, small_steps_during
@@ -17,12 +19,20 @@ def run(rig: Rig) -> Iterator[Finding]:
     with stepguard(rig) as gateway, closing(Client(gateway.port)) as client:
         delays = {"Nothing": small_steps_during(rig, gateway, lambda: time.sleep(rig.settings.seconds))}
         for kind in filter(rig.settings.wants, KINDS):
-            exchange = gateway.exchange(reading(kind, 20 * MB), rig.api)
-            delays[f"20 MB of `{kind}`"] = small_steps_during(
-                rig, gateway, lambda large=exchange: [client.call(large) for _ in range(rig.settings.rounds)]
+            work = partial(
+                _call_repeatedly,
+                client,
+                gateway.exchange(reading(kind, 20 * MB), rig.api),
+                rig.settings.rounds,
             )
+            delays[f"20 MB of `{kind}`"] = small_steps_during(rig, gateway, work)
     yield Table(
         ["While reading", *DELAY_COLUMNS], [[name, *delay_cells(each)] for name, each in delays.items()]
     )
     if beside_csv := delays.get("20 MB of `csv`"):
         yield Target("p99 of small steps beside a 20 MB CSV", p99(beside_csv), 50, "ms")
+
+
+def _call_repeatedly(client: Client, exchange: Exchange, count: int) -> None:
+    for _ in range(count):
+        client.call(exchange)

@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from http.client import HTTPConnection
@@ -54,7 +54,9 @@ def run(rig: Rig) -> Iterator[Finding]:
     yield Target("Of those, import mitmproxy", sum(" mitmproxy" in each for each in imports), 0, "commands")
 
 
-def _start(rig: Rig, command: list[object], port: int, is_ready: Callable[[], bool]) -> tuple[float, float]:
+def _start(
+    rig: Rig, command: Sequence[object], port: int, is_ready: Callable[[], bool]
+) -> tuple[float, float]:
     """Seconds until ready, and MB a little later."""
     started = time.perf_counter()
     with serving(command, port, PROXY_CORE, rig.folder() / "output.log") as process:

@@ -7,12 +7,12 @@ from bench.api import DOMAIN
 from bench.calls import Exchange, door_request
 from bench.contenders import stepguard
 from bench.latency import call_ms
-from bench.report import Finding, Table
+from bench.report import Cell, Finding, Table
 from bench.rig import Rig
 
 
 def run(rig: Rig) -> Iterator[Finding]:
-    rows = []
+    rows: list[list[Cell]] = []
     with stepguard(rig) as gateway:
         for count in (50, 500):
             flow = {"steps": [saved_step(rig, number) for number in range(count)]}
