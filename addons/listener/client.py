@@ -1,7 +1,7 @@
 """One client's connection. Its requests are handled one at a time, in order.
 
-The reader holds the state. While `requests` is not empty, a task is serving the first. `reading` is a
-request that has yet to arrive in full. `deadline` bounds each wait for the client, and never a handler's work.
+The reader holds the state. While `requests` is not empty, a task is serving the first. `reading` is a request
+that has yet to arrive in full. `deadline` bounds each wait for the client, and never a handler's work.
 """
 
 import asyncio
@@ -110,7 +110,7 @@ class Client(PulledProtocol):
         return bool(self._reader.requests) and self._transport.can_write_eof()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._is_closed = True
+        super().connection_lost(exc)
         self._clients.discard(self)
         self._hang_up()
 

@@ -16,6 +16,7 @@ from mitmproxy.proxy.mode_specs import ProxyMode
 from addons.listener.acceptor import Acceptor
 from addons.listener.client import PATIENCE_SECONDS, Client
 from addons.listener.requests import Incoming
+from gateway.outbound.handshake import ignore_handshake_hang_ups
 
 _SWEEP_SECONDS = 1
 
@@ -55,6 +56,7 @@ class Listener[M: ListenerMode](AsyncioServerInstance[M]):
         self._door: Door = ctx.master.addons.get(self.mode.type_name)
         self._clients: set[Client] = set()
         self._loop = asyncio.get_running_loop()
+        ignore_handshake_hang_ups(self._loop)
         acceptor = Acceptor(host, port, self._welcome)
         self._loop.call_later(_SWEEP_SECONDS, self._sweep)
         return [acceptor]

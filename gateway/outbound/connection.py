@@ -76,14 +76,13 @@ class Connection(PulledProtocol):
         # from its own buffer, without a reset.
         if not self.response.status:
             with suppress(OSError):
-                sock = self._transport.get_extra_info("socket")
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
         self._is_closed = True
         self._transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._poll.register(transport.get_extra_info("socket").fileno(), select.POLLIN)
+        self._poll.register(self._fd, select.POLLIN)
 
     def data_received(self, data: bytes) -> None:
         response = self.response
@@ -101,7 +100,7 @@ class Connection(PulledProtocol):
         # A bare FIN counts as an orderly close: many servers send no TLS closure alert.
         if exc is None and not self._is_closed:
             self.response.finish()
-        self._is_closed = True
+        super().connection_lost(exc)
         self._failure = self._failure or _lost(exc)
         self._wake()
 

@@ -1,19 +1,16 @@
 """The one place that opens a connection for a step."""
 
-import asyncio
 import socket
 import ssl
-from contextlib import suppress
 
-import aiofastnet
 from aiohappyeyeballs import AddrInfoType, start_connection
 
 from gateway.model.errors import Code, StepError
 from gateway.outbound.connection import Connection
 from gateway.outbound.guard import Addresses
+from gateway.outbound.handshake import shake_hands
 
 _NEXT_ADDRESS_SECONDS = 0.25  # RFC 8305, section 5
-_HANDSHAKE_SECONDS = 86_400  # the step's own deadline ends a stalled handshake
 _MOST_ADDRESSES_TRIED = 16
 
 _UNKNOWN_ISSUER = (
@@ -53,7 +50,7 @@ async def dial(addresses: Addresses, context: ssl.SSLContext) -> Connection:
         sock.close()
         raise _not_connected(error) from None
     try:
-        await _shake_hands(sock, connection, context, address.origin.host)
+        await shake_hands(sock, connection, context, address.origin.host)
     except ssl.SSLCertVerificationError as error:
         raise certificate_refused(error.verify_code, str(error)) from None
     except (ssl.SSLEOFError, ssl.SSLSyscallError) as error:
@@ -64,37 +61,6 @@ async def dial(addresses: Addresses, context: ssl.SSLContext) -> Connection:
         raise _not_connected(error) from None
     connection.check_open()  # a server that has hung up already has been sent nothing
     return connection
-
-
-async def _shake_hands(
-    sock: socket.socket, connection: Connection, context: ssl.SSLContext, host: str
-) -> None:
-    def abort_if_made(done: asyncio.Task[object]) -> None:
-        if not done.cancelled() and done.exception() is None:
-            connection.abort()
-
-    handshake = asyncio.create_task(
-        aiofastnet.create_connection(
-            asyncio.get_running_loop(),
-            lambda: connection,
-            sock=sock,
-            ssl=context,
-            server_hostname=host,
-            ssl_handshake_timeout=_HANDSHAKE_SECONDS,
-        )
-    )
-    try:
-        await asyncio.wait([handshake])
-    except asyncio.CancelledError:
-        # A cancelled handshake leaves aiofastnet's timer running, and with it half a megabyte of buffers.
-        # One that fails is cleared away, so make it fail.
-        handshake.add_done_callback(abort_if_made)
-        with suppress(OSError):
-            sock.shutdown(socket.SHUT_RDWR)
-        raise
-    if error := handshake.exception():
-        sock.close()
-        raise error
 
 
 def certificate_refused(verify_code: int, cause: str) -> StepError:

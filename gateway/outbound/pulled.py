@@ -3,6 +3,8 @@
 import asyncio
 from typing import cast
 
+from gateway.outbound.resets import reset_watch
+
 _READ_AHEAD = 64 * 2**10
 
 
@@ -15,6 +17,13 @@ class PulledProtocol(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._socket = transport.get_extra_info("socket")
+        self._fd = self._socket.fileno()
+        reset_watch(self._loop).add(self._fd, self._transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._is_closed = True
+        reset_watch(self._loop).remove(self._fd, self._transport)
 
     def _change(self) -> asyncio.Future[None]:
         """Done at the next `_wake`."""
