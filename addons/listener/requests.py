@@ -111,6 +111,9 @@ class RequestReader:
             request.method, request.keep_alive = self._parser.get_method(), self._parser.should_keep_alive()
             self.requests.append(request)
             self._in_body = self._progressed = True
+            coding = request.headers.get(b"transfer-encoding")
+            if coding is not None and coding.strip().lower() != b"chunked":
+                raise ValueError  # stops llhttp, which would pass the still-coded bytes on as the body
 
     def on_body(self, chunk: bytes) -> None:
         if self.reading is not None:

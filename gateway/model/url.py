@@ -22,6 +22,8 @@ _PARTS = re.compile(r"(?i:https)://([^/?#]*)([^?#]*)(?:\?([^#]*))?", re.ASCII)
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:")
 # Parsers disagree about these in an authority, which is how a host gets smuggled past a check.
 _AMBIGUOUS_IN_AUTHORITY = re.compile(r"[\x00-\x20\x7f\\]")
+# A browser would skip the control characters and read the backslashes as slashes, and so may find a host.
+_AMBIGUOUS_REFERENCE = re.compile(r"\A[\x00-\x1f]|\A/\\|\A\\[/\\]|[\t\r\n]")
 _DNS_NAME = re.compile(r"[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63})*")
 _NEEDS_ESCAPE = re.compile(r"[^A-Za-z0-9._~!$&'()*+,;=:@/?\[\]%-]|%(?![0-9A-Fa-f]{2})")
 _UNRESERVED = re.compile(r"[A-Za-z0-9._~-]*")
@@ -104,6 +106,8 @@ def resolve_reference(base: Url, reference: str) -> Url:
         return parse_url(reference)
     if reference.startswith("//"):
         return parse_url(f"https:{reference}")
+    if _AMBIGUOUS_REFERENCE.search(reference):
+        raise UrlError("malformed_url", "The URL starts with a backslash, or holds a tab or a line break.")
     if not reference:
         return base
     if reference.startswith("/"):
