@@ -57,13 +57,14 @@ def redirect(location, status=302):
 class Api:
     """`api.on(path, *replies)` scripts a path; the last reply repeats. Other paths answer `{"ok": true}`.
 
-    A reply is bytes, CLOSE, RESET, an iterable of those, or a function from the `Seen` request to any of them.
+    A reply is bytes, CLOSE, RESET, an iterable of those, or a function from the `Seen` request to one.
     """
 
     def __init__(self, context, name="api.test", address="127.0.0.1", port=0):
         self.context = context
         self.context.sni_callback = lambda sock, server_name, _: setattr(sock, "server_name", server_name)
-        self._listener = socket.create_server((address, port), backlog=1024)
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        self._listener = socket.create_server((address, port), family=family, backlog=1024)
         self.name, self.port = name, self._listener.getsockname()[1]
         self.url = f"https://{name}:{self.port}"
         self._open = set()
