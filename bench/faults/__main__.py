@@ -1,0 +1,14 @@
+"""Runs one fault run with its options, or both as they stand."""
+
+import argparse
+import sys
+
+from bench.faults import hostile, journal
+
+RUNS = {"hostile": hostile.main, "journal": journal.main}
+
+parser = argparse.ArgumentParser(prog="python -m bench.faults", description=__doc__)
+parser.add_argument("run", nargs="?", choices=RUNS)
+parser.add_argument("options", nargs=argparse.REMAINDER, help="see RUN --help")
+chosen = parser.parse_args()
+sys.exit(max(RUNS[name](chosen.options) for name in ([chosen.run] if chosen.run else RUNS)))
