@@ -10,7 +10,9 @@ from gateway.policy.yaml_document import YamlError, parse_yaml
 
 MAX_FILE_BYTES = 64 * 2**20
 
-_LOOKS_LIKE_JSON = re.compile(r'[\s\[]*+\{\s*+"')
+_LOOKS_LIKE_JSON = re.compile(
+    r'[\s\[]*+(?:\{\s*+)?/[/*]|[\s\[]*+\{\s*+"|\s*+\Z'
+)  # also if commented or empty
 
 
 def read_document(file: BinaryIO) -> bytes:

@@ -36,8 +36,10 @@ async def report_answer(visit: Visit, call: Call, answer: Answer, result: Result
     if call.download is not None and answer.is_success:
         result.file = await asyncio.to_thread(call.download.publish)
         parsed = Parsed("binary")
-    else:
+    elif answer.is_success:
         parsed = await _parse(visit, call, answer, plan.reading, result)
+    else:
+        parsed = await _parse_allowed_error(visit, call, answer, result)
     result.output = _output(visit, call, answer, parsed)
     result.mapped = parsed.mapped
     if "link" in answer.headers:
@@ -65,6 +67,18 @@ async def report_failure(visit: Visit, call: Call, error: StepError, result: Res
         result.output = result.mapped = UNSET
     if answer is not None and error.code in (Code.ERROR_STATUS, Code.ERROR_BODY) and style != "status":
         await _add_error_body(visit, call, answer, result, failure)
+
+
+async def _parse_allowed_error(visit: Visit, call: Call, answer: Answer, result: Result) -> Parsed:
+    """A step that branches on the status must not fail because a 404 is not the PDF that it hoped for."""
+    reading = call.plan.reading
+    try:
+        return await _parse(visit, call, answer, reading, result)
+    except StepError as error:
+        if error.code is not Code.RESPONSE_NOT_PARSED:
+            raise
+    plainer = replace(reading, format="json" if reading.format == "json" else "auto", output_mapping=None)
+    return await _parse(visit, call, answer, plainer, result)
 
 
 def _links(call: Call, answer: Answer) -> dict[str, str]:

@@ -17,6 +17,7 @@ type Convert = Callable[[Any, Any], object]
 
 _LONGEST_NAME_SHOWN = 64
 _PLAIN_WORDS = {
+    "`int`, got `float`": "a whole number, with no decimal point",
     "`str`": "text",
     "`int`": "a whole number",
     "`float`": "a number",

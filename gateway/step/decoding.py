@@ -57,7 +57,7 @@ def check_syntax(data: bytes) -> None:
         if place.isdigit():
             line = data.count(b"\n", 0, int(place)) + 1
             where = f"it goes wrong on line {line}, at byte {place}"
-        raise ProblemError(400, "not_json", f"The request is not JSON: {where}.") from None
+        raise ProblemError(400, "not_json", f"This is not JSON: {where}.") from None
 
 
 def members_of(data: bytes, field: str, faults: Faults) -> Members:

@@ -1,4 +1,4 @@
-"""Reads response bodies, encodes large request bodies, and decides where each job runs."""
+"""Reads response bodies, and decides where each job runs."""
 
 from msgspec.structs import replace
 

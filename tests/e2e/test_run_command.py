@@ -1,0 +1,46 @@
+import json
+
+import pytest
+
+from tests.support.api import CLOSE, reply
+from tests.support.ports import free_ports
+from tests.support.process import make_step, stepguard
+
+
+@pytest.fixture(params=["here", "there"])
+def run(request, gateway):
+    where = (
+        ["--policy", gateway.folder / "policy.yaml"]
+        if request.param == "here"
+        else ["--gateway", gateway.url]
+    )
+    return lambda text: stepguard("run", "-", *where, input=text)
+
+
+def test_exit_0_with_the_digits_intact(run, api):
+    url = api.on("/x", lambda seen: reply(seen.body, content_type="application/json"))
+    done = run(f"connection_id: crm\nparameters:\n  method: PUT\n  url: {url}\n  body: [1.10, 007, no]\n")
+    assert (done.returncode, api.requests[0].body) == (0, b'[1.10,"007","no"]')
+    assert "1.10" in done.stdout
+
+
+def test_exit_1(run, api):
+    done = run(json.dumps(make_step(api.on("/x", CLOSE), method="POST")))
+    assert (done.returncode, json.loads(done.stdout)["delivery"], len(api.requests)) == (1, "unknown", 1)
+
+
+def test_exit_2(run, api):
+    done = run(json.dumps(make_step(api.url, metod="GET")))
+    assert (done.returncode, json.loads(done.stdout)["errors"][0]["field"], api.connections) == (
+        2,
+        "metod",
+        0,
+    )
+
+
+def test_a_gateway_that_is_not_there(api):
+    [port] = free_ports(1)
+    done = stepguard(
+        "run", "-", "--gateway", f"http://127.0.0.1:{port}", input=json.dumps(make_step(api.url))
+    )
+    assert (done.returncode, "Nothing was sent." in done.stderr) == (1, True)
