@@ -3,7 +3,6 @@
 Its result speaks for the operation, not only for the submission that gets it.
 """
 
-import logging
 from collections.abc import Awaitable, Callable
 from math import inf
 from typing import Any
@@ -12,31 +11,15 @@ import msgspec
 from msgspec import Raw
 
 from gateway.engine.visit import Visit
-from gateway.model.errors import Code, Delivery, ProblemError, StepError
+from gateway.model.errors import Code, Delivery, StepError
 from gateway.model.values import decode_exact, encode
 from gateway.state.journal import Lost, Operation, Outcome, Replay
 from gateway.step.plan import Plan
 from gateway.step.result import Failure, Result
 from gateway.telemetry.record import OK, elapsed_ms
 
-log = logging.getLogger(__name__)
-
 # Not as a Result: another release may have stored it, and the body needs no parsing.
 _members = msgspec.json.Decoder(dict[str, Raw]).decode
-
-
-async def once(visit: Visit, plan: Plan, perform: Callable[[], Awaitable[bytes]]) -> bytes:
-    try:
-        return await _once(visit, plan, perform)
-    except ProblemError:
-        raise
-    except StepError as error:
-        failure, retryable = error, plan.idempotent
-    except Exception:
-        log.exception("Request %s met a bug.", visit.record.request_id)
-        failure, retryable = StepError(Code.INTERNAL_ERROR, "The gateway met a bug."), False
-    message = f"{failure.message} A submission of this {plan.method} may have been carried out."
-    return _without_result(visit, StepError(failure.code, message), Delivery.UNKNOWN, retryable)
 
 
 async def result_if_sent_before(visit: Visit, plan: Plan, obstacle: StepError) -> bytes | None:
@@ -52,7 +35,7 @@ async def result_if_sent_before(visit: Visit, plan: Plan, obstacle: StepError) -
     return _without_result(visit, error, earlier.delivery, retryable=False)
 
 
-async def _once(visit: Visit, plan: Plan, perform: Callable[[], Awaitable[bytes]]) -> bytes:
+async def once(visit: Visit, plan: Plan, perform: Callable[[], Awaitable[bytes]]) -> bytes:
     record = visit.record
     operation = Operation(
         caller=visit.caller,
@@ -71,18 +54,27 @@ async def _once(visit: Visit, plan: Plan, perform: Callable[[], Awaitable[bytes]
         delivery = record.delivery or Delivery.UNKNOWN
         return Outcome(result=result, ok=record.outcome == OK, delivery=delivery, status=record.status)
 
-    with visit.control.until(inf):  # a repeat may be waiting for another pod when this one shuts down
-        ended = await visit.gateway.state.journal.run(operation, outcome)
+    try:
+        with visit.control.until(inf):  # a repeat may be waiting for another pod when this one shuts down
+            ended = await visit.gateway.state.journal.run(operation, outcome)
+    except StepError as stop:
+        message = f"{stop.message} Another submission of this {plan.method} may have been carried out."
+        return _without_result(visit, StepError(stop.code, message), Delivery.UNKNOWN, plan.idempotent)
     if isinstance(ended, Lost):
         record.replay_of = ended.request_id if ended.delivery is Delivery.ANSWERED else None
         error = StepError(Code.OUTCOME_UNKNOWN, ended.message, status=ended.status)
         return _without_result(visit, error, ended.delivery, ended.may_resend)
     if isinstance(ended, Replay):
         return _replayed(visit, ended)
-    if ended.delivery is record.delivery:
-        return ended.result
-    record.delivery = ended.delivery
-    return encode({**_members(ended.result), "delivery": ended.delivery})
+    return with_delivery(visit, ended.result, ended.delivery)
+
+
+def with_delivery(visit: Visit, result: bytes, delivery: Delivery) -> bytes:
+    """This submission's result, with the delivery of the operation as a whole."""
+    if delivery is visit.record.delivery:
+        return result
+    visit.record.delivery = delivery
+    return encode({**_members(result), "delivery": delivery})
 
 
 def _replayed(visit: Visit, replay: Replay) -> bytes:

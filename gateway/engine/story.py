@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from gateway.engine.attempts import attempt_until_settled
 from gateway.engine.call import Call
-from gateway.engine.journalling import once, result_if_sent_before
+from gateway.engine.journalling import once, result_if_sent_before, with_delivery
 from gateway.engine.preparation import attach_file, plan_step
 from gateway.engine.reporting import report_answer, report_failure
 from gateway.engine.visit import Visit
@@ -43,7 +43,9 @@ async def run_step(visit: Visit, data: bytes, check: Callable[[Plan], None] | No
     except Exception as error:
         if isinstance(error, ProblemError) and not (call and call.delivery.was_sent):
             raise
-        return _bug(visit, call)
+        result = _bug(visit, call)
+        # The journal has not answered, so nothing is known of earlier submissions.
+        return result if visit.record.operation_id is None else with_delivery(visit, result, Delivery.UNKNOWN)
     finally:
         if call is not None and call.download is not None:
             call.download.close()
