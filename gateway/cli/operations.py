@@ -28,7 +28,6 @@ def operations(context: click.Context, policy: Path | None, as_json: bool) -> No
     Exits 0, 1 if the store fails, or 2 if the policy is invalid or names no store.
     """
     if context.invoked_subcommand is not None:
-        context.default_map = {"release": {"policy": policy}}
         return
     from gateway.model.values import as_text
 
@@ -41,8 +40,9 @@ def operations(context: click.Context, policy: Path | None, as_json: bool) -> No
 
 @operations.command()
 @click.argument("name", metavar="ID")
-@policy_option
-def release(name: str, policy: Path | None) -> None:
+@click.option("--policy", type=click.Path(path_type=Path), metavar="FILE", help="As for `operations`.")
+@click.pass_context
+def release(context: click.Context, name: str, policy: Path | None) -> None:
     """Forget an unknown write, so that its next submission is sent.
 
     First make sure with the provider that it was not carried out. ID is its request id, or its
@@ -60,7 +60,8 @@ def release(name: str, policy: Path | None) -> None:
                     "No unknown operation has this id. A running or answered one cannot be released."
                 )
 
-    released = _with_journal(policy, release_one)
+    assert context.parent is not None
+    released = _with_journal(policy or context.parent.params["policy"], release_one)
     click.echo(f"Released. Its next submission will be sent.\n{_table([released])}")
 
 

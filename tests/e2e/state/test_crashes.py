@@ -1,6 +1,7 @@
 """The journal when a gateway or the store dies, and what `stepguard operations` does about it."""
 
 import json
+import os
 
 from tests.e2e.state.helpers import Gate, crash, fate, write
 from tests.support.api import CLOSE, reply
@@ -9,7 +10,8 @@ from tests.support.process import make_step, stepguard, write_policy
 
 
 def operations(world, *arguments):
-    return stepguard("operations", "--policy", world.folder / "policy.yaml", *arguments)
+    environment = os.environ | {"STEPGUARD_POLICY": "the-flag-wins.yaml"}
+    return stepguard("operations", "--policy", world.folder / "policy.yaml", *arguments, env=environment)
 
 
 def test_a_write_that_died_with_its_gateway_is_unknown_until_it_is_released(world, store_url, background):
