@@ -34,7 +34,7 @@ _OPTIONS = {
     "admin": (DEFAULT_ADMIN, "Where metrics and probes are served."),
     "proxy": ("", "Where the proxy door listens. Default: nowhere."),
 }
-_MODES = {"listen": "steps", "admin": "admin", "proxy": "door"}
+_MODES = {"listen": "steps", "admin": "admin", "proxy": "proxy"}
 _PORT_TAKEN, _BAD_START = 1, 2
 
 

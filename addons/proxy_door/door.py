@@ -12,7 +12,7 @@ from gateway.engine.visit import Visit
 
 
 class ProxyDoor:
-    name = "door"
+    name = "proxy"
 
     def __init__(self, gateway: Gateway, leaves: Leaves) -> None:
         self._gateway = gateway

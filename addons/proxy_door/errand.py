@@ -165,7 +165,10 @@ class Errand(ABC):
             return
         own = explain(error, self._delivery.state, record.request_id)
         own.fields.append((REQUEST_ID, record.request_id.encode()))
-        stream.is_last |= self.visit.gateway.watchdog.is_draining
+        if record.problem_status:
+            record.problem_status = own.status
+        is_locked_out = own.status == 407 and stream.wire.target is not None  # until its next CONNECT
+        stream.is_last |= is_locked_out or self.visit.gateway.watchdog.is_draining
         stream.answer(own.status, own.reason, own.fields, len(own.body), own.body)
 
     def _complete_record(self) -> None:

@@ -100,7 +100,7 @@ class Exchange(Errand):
         assert self._hop is not None
         self._hop.credential = credential.id
         applied = await credential.apply(request, self._send_side_request)
-        if not has_range(self.stream.head.by_name):
+        if not has_range(request.method, self.stream.head.by_name):
             return applied
         # Only now is a fetched token known, and with it how long an echo can be.
         headers, self._wanted = widened(request.headers, credential.redactor.reach)

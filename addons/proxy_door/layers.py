@@ -23,9 +23,13 @@ from gateway.outbound.streaming import MAX_HEAD_BYTES
 from gateway.proxy.requests import malformed
 
 READ_AHEAD = 256 * 2**10  # of one request's body
+_NO_TRAILERS = "A request cannot have trailers."
 
 # Not mitmproxy's own options, which whoever starts mitmdump can change.
 _OPTIONS: Any = SimpleNamespace(validate_inbound_headers=True, normalize_outbound_headers=True)
+
+# A debugging aid, off under `python -O`, that checks the type of each field: a sixth of a request's cost.
+http.MessageData.__post_init__ = lambda _: None  # type: ignore[method-assign]
 
 
 def new_context() -> Context:
@@ -33,11 +37,12 @@ def new_context() -> Context:
 
 
 class Unreadable(commands.Command):
-    """The client's bytes are not HTTP, and no more of them are read."""
+    """A request cannot be passed on as it is. It `is_new` if not even its head was understood."""
 
-    def __init__(self, stream_id: int, problem: ProblemError) -> None:
+    def __init__(self, stream_id: int, problem: ProblemError, is_new: bool = False) -> None:
         self.stream_id = stream_id
         self.problem = problem
+        self.is_new = is_new
 
 
 @dataclass
@@ -64,7 +69,7 @@ class Http1(Http1Server):
         try:
             yield from super().read_body(event)
         except NotImplementedError:
-            yield self._give_up(malformed("A request cannot have trailers."))
+            yield self._give_up(malformed(_NO_TRAILERS))
         if self.state == self.read_body and len(self.buf) > MAX_HEAD_BYTES:
             yield self._give_up(malformed("A chunk's header is too long."))
 
@@ -76,11 +81,11 @@ class Http1(Http1Server):
         return False
 
     def _give_up(self, problem: ProblemError) -> commands.Command:
-        self.state = self.done
+        is_new, self.state = self.state == self.read_headers, self.done
         if self.response_done:
             return commands.CloseConnection(self.conn)
         self.request = self.request or http.Request.make("GET", "https://invalid/")  # for `send` to answer
-        return Unreadable(self.stream_id, problem)
+        return Unreadable(self.stream_id, problem, is_new)
 
 
 class Http2(Http2Server):
@@ -103,6 +108,9 @@ class Http2(Http2Server):
             yield from super()._handle_event(event)
 
     def handle_h2_event(self, event: h2.events.Event) -> CommandGenerator[bool]:
+        if isinstance(event, h2.events.TrailersReceived):
+            yield Unreadable(event.stream_id, malformed(_NO_TRAILERS))
+            return False
         if not isinstance(event, h2.events.DataReceived):
             return (yield from super().handle_h2_event(event))
         padding = event.flow_controlled_length - len(event.data)
@@ -113,7 +121,7 @@ class Http2(Http2Server):
 
     def protocol_error(self, message: str, error_code: int = 1) -> CommandGenerator[None]:
         yield from super().protocol_error("The request is not valid HTTP/2.", error_code)
-        yield Unreadable(0, malformed("The request is not valid HTTP/2."))
+        yield Unreadable(0, malformed("The request is not valid HTTP/2."), is_new=True)
 
     def done(self, _: events.Event) -> CommandGenerator[None]:
         yield from ()
@@ -125,11 +133,22 @@ class Tls(TLSLayer):
     def __init__(self, context: Context, connection: SSL.Connection) -> None:
         super().__init__(context, context.client)
         self.tls = connection
+        self._unsent: list[bytes] = []
+
+    def send_data(self, data: bytes) -> CommandGenerator[None]:
+        self._unsent.append(data)  # so that a head and its body share a record
+        yield from ()
+
+    def flush(self) -> CommandGenerator[None]:
+        if data := b"".join(self._unsent):
+            self._unsent.clear()
+            yield from super().send_data(data)
 
     def start_handshake(self) -> CommandGenerator[None]:
         yield from ()
 
     def send_close(self, command: commands.CloseConnection) -> CommandGenerator[None]:
+        yield from self.flush()
         with suppress(SSL.Error):
             self.tls.shutdown()  # without it, an answer that ends with the connection looks cut short
         yield from self.tls_interact()

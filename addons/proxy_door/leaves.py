@@ -61,6 +61,8 @@ class Leaves:
                     log.info("The proxy door's CA was reloaded. Clients must trust %s.", folder.root)
                 except AuthorityError as error:
                     log.error("The proxy door keeps its last good CA. %s", error)
+                except Exception:
+                    log.exception("The proxy door keeps its last good CA.")
 
     def _install(self, authority: Authority) -> None:
         self._authority = authority

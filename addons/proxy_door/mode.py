@@ -1,4 +1,4 @@
-"""The proxy door as a mitmproxy server mode: `--mode door@H:P`."""
+"""The proxy door as a mitmproxy server mode: `--mode proxy@H:P`."""
 
 import socket
 
@@ -9,11 +9,11 @@ from addons.listener.modes import Listener, ListenerMode
 from addons.proxy_door.wire import Wire
 
 
-class DoorMode(ListenerMode):
+class ProxyMode(ListenerMode):
     pass
 
 
-class DoorListener(Listener[DoorMode]):
+class ProxyListener(Listener[ProxyMode]):
     async def _connect(self, sock: socket.socket) -> None:
         context = self._door.tls()
         try:

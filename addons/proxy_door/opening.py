@@ -1,6 +1,7 @@
 """A CONNECT. It is refused, tunnelled, or intercepted so that each request inside can be judged."""
 
 from mitmproxy.proxy.layers.tls import parse_client_hello
+from mitmproxy.tls import ClientHello
 
 from addons.proxy_door.errand import STAGE_SECONDS, Errand
 from addons.proxy_door.leaves import Leaves
@@ -9,12 +10,13 @@ from gateway.engine.visit import Visit
 from gateway.model.errors import Code, StepError
 from gateway.model.url import Origin, Url
 from gateway.outbound.guard import Addresses
-from gateway.outbound.streaming import MAX_HEAD_BYTES, open_tunnel
+from gateway.outbound.streaming import open_tunnel
 from gateway.policy.rules import Rule
 from gateway.proxy.requests import SELECTOR, check_server_name, has_one_verdict, malformed, origin_of
 
 _ACCESS_DENIED = bytes([21, 3, 3, 0, 2, 2, 49])  # a fatal TLS alert: RFC 8446, section 6
 _SERVER_NAME = 0  # the extension's number
+_MOST_HELLO_BYTES, _MOST_HELLO_PIECES = 32 * 2**10, 64
 
 
 class Opening(Errand):
@@ -74,19 +76,23 @@ class Opening(Errand):
 
     async def _read_hello(self, origin: Origin, is_tunnel: bool) -> bytes:
         """All that the client has sent, once it is known to be TLS for `origin`."""
-        data, hello = b"", None
-        while hello is None:
+        data = b""
+        for _ in range(_MOST_HELLO_PIECES):  # each is parsed from the start
             if not (piece := await self.stream.read()):
                 raise caller_gone()
             data += piece
             try:
-                hello = parse_client_hello(data)
-                if hello is None and len(data) > MAX_HEAD_BYTES:
-                    raise ValueError
+                hello = parse_client_hello(data[:_MOST_HELLO_BYTES])
             except ValueError:
-                raise StepError(
-                    Code.HTTPS_REQUIRED, "", cause="what followed the CONNECT is not TLS"
-                ) from None
+                break
+            if hello is not None:
+                self._check_name(hello, origin, is_tunnel)
+                return data
+            if len(data) > _MOST_HELLO_BYTES:
+                break
+        raise StepError(Code.HTTPS_REQUIRED, "", cause="what followed the CONNECT is not a TLS hello")
+
+    def _check_name(self, hello: ClientHello, origin: Origin, is_tunnel: bool) -> None:
         name = hello.sni
         if name is None and any(kind == _SERVER_NAME for kind, _ in hello.extensions):
             name = ""  # there is one, and it is malformed
@@ -95,4 +101,3 @@ class Opening(Errand):
         except StepError:
             self.stream.write(_ACCESS_DENIED)
             raise
-        return data

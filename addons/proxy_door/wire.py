@@ -7,13 +7,12 @@ the client's bytes.
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from math import inf
 from time import monotonic
 from typing import cast
 
 from mitmproxy.proxy import commands, events
-from mitmproxy.proxy.layer import Layer
 from mitmproxy.proxy.layers.http import _events as http
 from mitmproxy.proxy.layers.http._base import HttpEvent, ReceiveHttp
 from mitmproxy.proxy.layers.tls import TlsEstablishedClientHook
@@ -40,7 +39,7 @@ class Wire(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._context = new_context()
         self.http: Http1 | Http2 = Http1(self._context)
-        self._top: Layer = self.http
+        self._tls: Tls | None = None
         self._streams: dict[int, Stream] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._events: deque[events.Event] = deque()
@@ -48,17 +47,16 @@ class Wire(asyncio.Protocol):
         self._handshake: asyncio.Future[str | None] | None = None
 
     def feed(self, *given: events.Event) -> None:
-        queue, output = self._events, list[bytes]()
         if self.is_closed:
             return
-        queue.extend(given)
+        output: list[bytes] = []
+        self._events.extend(given)
         try:
-            while queue:
-                for command in self._top.handle_event(queue.popleft()):
-                    if type(command) is commands.SendData:
-                        output.append(command.data)
-                    else:
-                        self._obey(command)
+            for command in self._commands():
+                if type(command) is commands.SendData:
+                    output.append(command.data)
+                else:
+                    self._obey(command)
         except Exception:
             self._drop_after_bug()
             return
@@ -88,7 +86,7 @@ class Wire(asyncio.Protocol):
 
     def intercept(self, tls: SSL.Connection, hello: bytes, target: Target) -> asyncio.Future[str | None]:
         """Starts again on the inside of a CONNECT. The future gives the cause if the handshake fails."""
-        self.target, self._top = target, Tls(self._context, tls)
+        self.target, self._tls = target, Tls(self._context, tls)
         self._streams.clear()
         self.deadline = monotonic() + _FIRST_REQUEST_SECONDS
         self._handshake = handshake = self._loop.create_future()
@@ -138,17 +136,24 @@ class Wire(asyncio.Protocol):
         self._pace_reading()
         self._wake()
 
+    def _commands(self) -> Iterator[commands.Command]:
+        while self._events:
+            yield from (self._tls or self.http).handle_event(self._events.popleft())
+        if self._tls is not None:
+            yield from self._tls.flush()
+
     def _obey(self, command: commands.Command) -> None:
         if isinstance(command, ReceiveHttp):
             self._receive(command.event)
         elif isinstance(command, commands.CloseConnection):
             self.is_closed = True
         elif isinstance(command, Unreadable):
-            (self._streams.get(command.stream_id) or self._open(command.stream_id)).fail(command.problem)
+            if stream := (self._open if command.is_new else self._streams.get)(command.stream_id):
+                stream.fail(command.problem)
         elif isinstance(command, commands.StartHook):  # the handshake's end, good or bad
             if isinstance(command, TlsEstablishedClientHook):
                 self.http = (Http2 if self._context.client.alpn == b"h2" else Http1)(self._context)
-                cast(Tls, self._top).child_layer = self.http
+                cast(Tls, self._tls).child_layer = self.http
             self._end_handshake(self._context.client.error)
             self._events.appendleft(events.HookCompleted(command))
 

@@ -33,8 +33,9 @@ class Cut(Struct, frozen=True):
     content_range: str
 
 
-def has_range(by_name: dict[str, str]) -> bool:
-    return not by_name.keys().isdisjoint(_NAMES)
+def has_range(method: str, by_name: dict[str, str]) -> bool:
+    """On a write, the same headers say where its bytes go."""
+    return method == "GET" and not by_name.keys().isdisjoint(_NAMES)
 
 
 def widened(headers: Headers, margin: int) -> tuple[Headers, Wanted | None]:

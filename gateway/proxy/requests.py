@@ -143,7 +143,7 @@ def outgoing_headers(
     if "aws-chunked" in head.by_name.get("content-encoding", "") and spec.kind == "aws_sigv4":
         advice = "Set AWS_REQUEST_CHECKSUM_CALCULATION=when_required."
         raise ProblemError(400, "not_signable", f"An aws-chunked body cannot be signed again. {advice}")
-    taken = {"accept-encoding", *map(fold, spec.header_names)}
+    taken = {"accept-encoding", "accept-charset", *map(fold, spec.header_names)}
     headers = [header for header in headers if fold(header[0]) not in taken]
     headers.append(("Accept-Encoding", "identity"))  # so that masking keeps the answer's length
     if spec.id_header and spec.id_header.lower() not in head.by_name:

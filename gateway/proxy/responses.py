@@ -65,7 +65,8 @@ class Reply:
         else:
             fields = [(name.encode(), value.encode()) for name, value in answer.headers.items()]
         self.fields = _end_to_end(fields, headers.get("connection"))
-        if redactor is not None and (self.status == 206 or response.chunks or not response.complete):
+        has_body = bool(response.chunks) or not response.complete or self.status == 206
+        if redactor is not None and has_body and not self._is_bodiless:
             self._make_searchable(headers, wanted)
 
     @property
@@ -84,7 +85,7 @@ class Reply:
         if self._masker is None:
             return b""
         rest = self._wanted_part(self._masker.finish())
-        if self._cut is not None and self._position and self._position < self._cut.skip + self._cut.length:
+        if self._cut is not None and self._position < self._cut.skip + self._cut.length:
             raise StepError(Code.BAD_RESPONSE, "The answer is shorter than its Content-Range says.")
         return rest
 

@@ -103,6 +103,11 @@ def test_ranges_cannot_take_a_secret_apart(door, api):
     assert get(f"{len(BODY)}-") == (416, f"bytes */{len(BODY)}", b"")
 
 
+def test_the_range_of_a_write_is_left_as_it_is(door, api):
+    door.request("PUT", api.url, "crm", {"x-ms-range": "bytes=512-1023"}, data=bytes(512))
+    assert api.requests[0].headers["x-ms-range"] == "bytes=512-1023"
+
+
 def test_an_answer_cut_short_in_an_echo_shows_none_of_it(door, api):
     api.on("/", [b"HTTP/1.1 200 OK\r\nContent-Length: 100\r\n\r\nsee " + TOKEN[:-1].encode(), CLOSE])
     with door.secure(api) as sock:

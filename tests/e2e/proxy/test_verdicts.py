@@ -151,6 +151,15 @@ def test_http2_is_held_to_the_connect_target(door, api, other):
     assert not other.requests
 
 
+def test_http2_trailers_are_refused_and_not_dropped(door, api):
+    client = Http2(door, api)
+    stream = client.send(method="POST", extra=[("content-length", "1")], end=False)
+    client.h2.send_data(stream, b"1")
+    client.h2.send_headers(stream, [("checksum", "1")], end_stream=True)
+    client.flush()
+    assert (client.status(stream), api.connections) == (400, 0)
+
+
 def test_headers_are_stripped_and_the_credential_wins(door, api):
     given = {
         "Authorization": "Bearer placeholder",
