@@ -12,8 +12,6 @@ with DAG("pay_invoice", schedule=None, params={"invoice": Param(type="string")})
         env_vars={"INVOICE": "{{ params.invoice }}"},
         # Airflow retries any failure, whatever the exit code, and `default_task_retries` may have it do so.
         retries=0,
-        # A restarted worker watches the pod that is running, and starts no second one.
-        reattach_on_restart=True,
         # Deleting the pod deletes the audit log, perhaps before it is shipped.
         on_finish_action="keep_pod",
     )

@@ -1,4 +1,4 @@
-"""Pays the invoice named by INVOICE. Exits 0 if it is paid, 75 if another try is safe and may help, else 1."""
+"""Pays the invoice in INVOICE. Exits 0 if it is paid, 75 if another try is safe and may help, else 1."""
 
 import json
 import os

@@ -63,7 +63,7 @@
     summary: "{{ $labels.pod }} is near its limit of requests, bytes or CPU."
 
 - alert: StepguardShedding
-  expr: sum by (namespace) (sum_over_time(namespace:stepguard_requests:increase{HERE, outcome="overloaded"}[5m])) > 0
+  expr: sum by (namespace) (sum_over_time(namespace:stepguard_requests:increase{HERE, outcome=~"overloaded|state_full|state_unavailable|keys_unavailable"}[5m])) > 0
   for: 6m
   labels: {severity: critical}
   annotations:
@@ -84,7 +84,7 @@
     summary: "The state store failed when last used, so journalled writes get 503."
 
 - alert: StepguardDown
-  expr: up{job="stepguard", HERE} == 0
+  expr: min by (namespace, pod) (up{job="stepguard", HERE}) == 0
   for: 5m
   labels: {severity: warning}
   annotations:

@@ -1,0 +1,40 @@
+from contextlib import closing
+
+import pytest
+
+from tests.deploy.kubernetes import Namespace, add_custom_kinds
+from tests.deploy.prometheus import running_pushgateway
+from tests.support.cluster import running_cluster
+from tests.support.valkey import Valkey
+from tests.support.world import World
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    with running_cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        add_custom_kinds(cluster)
+        yield cluster
+
+
+@pytest.fixture
+def namespace(cluster, tmp_path):
+    with closing(Namespace(cluster, tmp_path)) as namespace:
+        yield namespace
+
+
+@pytest.fixture
+def world(tmp_path):
+    with closing(World(tmp_path)) as world:
+        yield world
+
+
+@pytest.fixture
+def pushgateway(tmp_path):
+    with running_pushgateway(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
+def valkey(tmp_path):
+    with Valkey(tmp_path) as server:
+        yield server
