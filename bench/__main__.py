@@ -33,13 +33,14 @@ def main(suites: tuple[str, ...], to_docs: bool, **options: Any) -> None:
         raise BenchError("The benchmark needs two cores: one for the proxy, and one for the load.")
     for name in ("PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED"):  # either would slow the Python contenders
         os.environ.pop(name, None)
+    machine = describe_machine(settings.rounds) if to_docs else ""
     with running_rig(settings) as rig:
         findings = {name: found for name in names if (found := _run(rig, name)) is not None}
     if len(findings) > 1:
         targets = [each for found in findings.values() for each in found if isinstance(each, Target)]
         print("## All targets", *tables(targets), sep="\n\n")
     if to_docs:
-        write_docs(PAGE, findings, describe_machine(settings.rounds))
+        write_docs(PAGE, findings, machine)
     if failed := [name for name in names if name not in findings]:
         raise BenchError(f"No figures for: {', '.join(failed)}")
 
