@@ -1,6 +1,7 @@
 """Runs one fault run with its options, or both as they stand."""
 
 import argparse
+import signal
 import sys
 
 from bench.faults import hostile, journal
@@ -11,4 +12,5 @@ parser = argparse.ArgumentParser(prog="python -m bench.faults", description=__do
 parser.add_argument("run", nargs="?", choices=RUNS)
 parser.add_argument("options", nargs=argparse.REMAINDER, help="see RUN --help")
 chosen = parser.parse_args()
+signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a run still ends its processes
 sys.exit(max(RUNS[name](chosen.options) for name in ([chosen.run] if chosen.run else RUNS)))

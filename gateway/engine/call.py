@@ -71,6 +71,8 @@ class Call:
         raise StepError(Code.TOO_MANY_REDIRECTS, f"There were more than {profile.max_redirects} redirects.")
 
     def note_failure(self, error: StepError) -> None:
+        # The error outlives its attempt. Its frames, with their connection and buffers, must not.
+        error.__traceback__ = error.__context__ = None
         if self.hops and self.hops[-1].attempt == self.attempts:
             self.hops[-1].error, self.hops[-1].cause = error.code, error.cause
 

@@ -39,7 +39,7 @@ class Connection(PulledProtocol):
     def progress(self) -> asyncio.Future[None]:
         """Done when more of the response has arrived. Raises if no more will."""
         if self._failure:
-            raise self._failure
+            raise _anew(self._failure)
         self._read_on()
         return self._change()
 
@@ -56,7 +56,7 @@ class Connection(PulledProtocol):
     def check_open(self) -> None:
         """Raises if the connection has ended."""
         if self._failure:
-            raise self._failure
+            raise _anew(self._failure)
 
     def make_idle(self) -> bool:
         """Readies the connection for another exchange, if it is fit for one."""
@@ -92,7 +92,7 @@ class Connection(PulledProtocol):
         try:
             response.feed(data)
         except StepError as error:
-            self._failure = error
+            self._failure = _anew(error)
             self.abort()
         self._arrived(len(data))
 
@@ -103,6 +103,11 @@ class Connection(PulledProtocol):
         super().connection_lost(exc)
         self._failure = self._failure or _lost(exc)
         self._wake()
+
+
+def _anew(error: StepError) -> StepError:
+    """A raised error holds the frames that hold its connection. Kept there, it would keep them all alive."""
+    return StepError(error.code, error.message, cause=error.cause)
 
 
 def _lost(error: Exception | None) -> StepError:

@@ -60,7 +60,7 @@ async def shake_hands(
         raise
     if error := handshake.exception():
         sock.close()
-        raise error
+        raise error.with_traceback(None)  # which would keep the transport in a cycle
 
 
 def ignore_handshake_hang_ups(loop: asyncio.AbstractEventLoop) -> None:

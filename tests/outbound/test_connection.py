@@ -4,6 +4,7 @@ import asyncio
 import gc
 import socket
 import time
+import weakref
 from contextlib import closing
 
 import pytest
@@ -199,3 +200,16 @@ async def test_idle_connections_are_swept(world, monkeypatch):
     assert pool.idle_count == 1
     await asyncio.sleep(0.3)
     assert (pool.idle_count, connection.is_quiet()) == (0, False)
+
+
+async def test_a_failed_connection_is_freed_without_the_cycle_collector(world, request):
+    world.api.on("/", b"nonsense")
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    connection = await Way(world, world.api.port).send()
+    with pytest.raises(StepError):
+        await connection.read()
+    remains = weakref.ref(connection)
+    del connection
+    await asyncio.sleep(0.05)
+    assert remains() is None
