@@ -27,6 +27,8 @@ def check(policy: Path) -> None:
             raise PolicyError(describe(policy, failures))
     for name, spec in file.credentials.items():
         for ref in spec.secret_refs().values():
+            if ref.sealed == "":
+                click.echo(f"{policy}: note: {name} is unavailable until its secret is sealed.", err=True)
             if ref.file and not ref.file.exists():
                 click.echo(f"{policy}: note: {name} is unavailable wherever {ref.file} is missing.", err=True)
     counts: dict[str, Sized] = {

@@ -72,7 +72,7 @@ def _with_journal[T](policy: Path | None, work: Callable[["Journal"], Awaitable[
     from gateway.engine.gateway import open_state
     from gateway.engine.snapshot import Setup, load_snapshot
     from gateway.policy.watched import WatchedFiles
-    from gateway.state.store import StoreError
+    from gateway.model.errors import StoreError
 
     async def run() -> T:
         setup = Setup(policy_path=policy_path(policy))

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Protocol
 
 from gateway.credentials.errors import UnusableError
+from gateway.credentials.keeping import Keeper
 from gateway.credentials.redaction import Redactor
 from gateway.model.http import Headers, Request, Send
 from gateway.model.tls import ClientCertificate
@@ -33,6 +34,7 @@ class Credential:
     query_pair: tuple[str, str] | None = None
     client_certificate: ClientCertificate | None = None
     certificate_expiry: float | None = None
+    keeper: Keeper | None = None
 
     def __init__(self, name: str, spec: CredentialSpec, secrets: Secrets) -> None:
         """Raises UnusableError. Runs for each of thousands of credentials, so slow work waits for a use."""

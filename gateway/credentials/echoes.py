@@ -86,7 +86,8 @@ class Needle:
 def needles_for(secret: str) -> Iterator[tuple[bytes, Needle]]:
     """Each text that gives `secret` away, with its anchor: letters and digits that every echo of it holds."""
     raw = secret.encode()
-    for text in {secret, raw.decode("latin-1")}:  # header values are often read as Latin-1
+    # Header values are often read as Latin-1, and CSV doubles a quote.
+    for text in {secret, raw.decode("latin-1"), secret.replace('"', '""')}:
         yield _anchor(text), Needle(text)
     for offset in range(3):
         # Inside longer base64, only the characters that the secret alone decides are known.

@@ -9,6 +9,7 @@ from types import ModuleType
 from gateway.credentials.callers import Callers
 from gateway.credentials.credential import Credential, Retired, one_line, with_retired
 from gateway.credentials.errors import UnusableError, unavailable
+from gateway.credentials.keeping import Keeper
 from gateway.credentials.sources.binding import caller_binding, credential_binding
 from gateway.credentials.sources.reader import SecretReader
 from gateway.policy.callers import CallerSpec, KubernetesSpec
@@ -49,6 +50,10 @@ class Keyring:
         if (credential := self._ready.get(name)) is None:
             raise unavailable(self._causes[name])
         return credential
+
+    def keep_in(self, keeper: Keeper) -> None:
+        for credential in self._ready.values():
+            credential.keeper = keeper
 
     def readiness(self) -> dict[str, bool]:
         return dict.fromkeys(self._ready, True) | dict.fromkeys(self._causes, False)

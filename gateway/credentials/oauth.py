@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from urllib.parse import urlencode
+from urllib.parse import quote_plus, urlencode
 
+from gateway.credentials.credential import one_line
+from gateway.credentials.kinds.basic import encode_pair
 from gateway.credentials.tokens import Token, fields_of, no_token, token_from
 from gateway.model.http import Headers, Request, Response
-from gateway.model.url import Url
+from gateway.model.url import Url, parse_url
+from gateway.policy.credentials import OauthClientSpec
 
 # Only these are quoted: any other text in an answer could be an echoed secret.
 _ERROR_CODES = (
@@ -19,6 +22,30 @@ _ERROR_CODES = (
     "access_denied",
 )
 _SECONDS = re.compile(r"[0-9]{1,15}(?:\.[0-9]*)?")
+
+
+class Client:
+    """A registered client, which has a secret unless it is a public one (section 2.1)."""
+
+    def __init__(self, spec: OauthClientSpec, client_id: str, secret: str | None) -> None:
+        self._url = parse_url(spec.token_url)
+        self._form = spec.params | ({"scope": " ".join(spec.scopes)} if spec.scopes else {})
+        self._headers: Headers = []
+        self.secrets: list[str] = []
+        client_id = one_line("client_id", client_id)
+        if secret is None:
+            self._form["client_id"] = client_id
+            return
+        secret = one_line("client_secret", secret)
+        pair = encode_pair(quote_plus(client_id), quote_plus(secret))  # section 2.3.1
+        self.secrets = [secret, pair]
+        if spec.client_auth == "basic":
+            self._headers = [("Authorization", f"Basic {pair}")]
+        else:
+            self._form |= {"client_id": client_id, "client_secret": secret}
+
+    def request(self, grant_type: str, **grant: str) -> Request:
+        return grant_request(self._url, {"grant_type": grant_type, **grant, **self._form}, self._headers)
 
 
 def grant_request(url: Url, form: Mapping[str, str], headers: Headers) -> Request:

@@ -22,6 +22,8 @@ _MAX_LIFETIME_SECONDS = 86_400
 _MAX_TOKEN_LENGTH = 16_384
 _EARLY_RETRY_SECONDS = 5
 
+_under_way: set[asyncio.Task[StepError | None]] = set()
+
 
 class Token(msgspec.Struct, frozen=True):
     value: str
@@ -51,6 +53,8 @@ class TokenCredential(Credential, ABC):
         if now >= self._refresh_at:
             if self._fetching is None or self._fetching.done():
                 self._fetching = asyncio.create_task(self._refresh(send))
+                _under_way.add(self._fetching)
+                self._fetching.add_done_callback(_under_way.discard)
             if now >= self._expires_at and (failure := await asyncio.shield(self._fetching)):
                 # Each waiter gets its own, since the engine adds to the errors that it catches.
                 raise StepError(failure.code, failure.message, cause=failure.cause)
@@ -94,6 +98,12 @@ class TokenCredential(Credential, ABC):
         self._header = ("Authorization", f"Bearer {token.value}")
         self._refresh_at = asked_at + token.lifetime - min(token.lifetime / 4, 300)
         self._expires_at = asked_at + token.lifetime - min(token.lifetime / 10, 30)  # it has yet to travel
+
+
+async def finish_token_requests(seconds: float) -> None:
+    """Before exit: an answer on its way may hold the only copy of a rotated refresh token."""
+    if _under_way:
+        await asyncio.wait(_under_way, timeout=seconds)
 
 
 def token_from(value: object, lifetime: float | None) -> Token:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from gateway import __version__
 from gateway.credentials.errors import UnusableError
 from gateway.credentials.sources.local import read_local
+from gateway.credentials.tokens import finish_token_requests
 from gateway.engine.budget import Budget
 from gateway.engine.control import Watchdog
 from gateway.engine.reloading import Reloader
@@ -69,6 +70,7 @@ class Gateway:
         await self._until_idle(_LAST_WORDS_SECONDS)
 
     async def close(self) -> None:
+        await finish_token_requests(_LAST_WORDS_SECONDS)
         self.pool.close()
         self.reader.close()
         await self.state.close()
@@ -90,6 +92,7 @@ class Gateway:
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     def _install(self, snapshot: Snapshot) -> None:
+        snapshot.keyring.keep_in(self.state)
         self.snapshot = snapshot
         file = snapshot.policy.file
         self.budget.follow(snapshot.policy)

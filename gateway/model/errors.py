@@ -96,3 +96,7 @@ class InvalidStepError(ProblemError):
 
 def invalid(field: str, code: str, message: str) -> InvalidStepError:
     return InvalidStepError([Fault(field=field, code=code, message=message)])
+
+
+class StoreError(Exception):
+    """The state store failed, and a change may or may not have been made. The text is for operators."""

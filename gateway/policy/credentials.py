@@ -18,7 +18,7 @@ _TRANSPORT_HEADERS = frozenset(
 )
 _PATH_PART = r"(?:[A-Za-z0-9._~!$&'()*+,;=:@/-]|%[0-9A-Fa-f]{2})*"
 _PATH_TEMPLATE = re.compile(rf"/{_PATH_PART}\{{secret\}}{_PATH_PART}")
-_GRANT_PARAMETERS = frozenset({"grant_type", "client_id", "client_secret", "scope"})
+_GRANT_PARAMETERS = frozenset({"grant_type", "client_id", "client_secret", "refresh_token", "scope"})
 
 AwsName = Annotated[str, Meta(pattern=r"^[a-z0-9-]+$")]
 
@@ -180,15 +180,12 @@ class HeadersSpec(CredentialSpec, frozen=True, kw_only=True, tag="headers"):
         return frozenset(map(str.lower, self.headers))
 
 
-class ClientCredentialsSpec(CredentialSpec, frozen=True, kw_only=True, tag="oauth2_client_credentials"):
+class OauthClientSpec(CredentialSpec, frozen=True, kw_only=True):
     token_url: str
     client_id: Text | SecretRef
-    client_secret: Secret
     client_auth: Literal["basic", "body"] = "basic"
     scopes: tuple[Text, ...] = ()
     params: dict[str, str] = field(default_factory=dict)  # such as `audience` or `resource`
-
-    secret_fields = ("client_secret",)
 
     def _check(self) -> None:
         _check_url("token_url", self.token_url)
@@ -201,6 +198,19 @@ class ClientCredentialsSpec(CredentialSpec, frozen=True, kw_only=True, tag="oaut
     @property
     def route(self) -> str:
         return self.token_url
+
+
+class ClientCredentialsSpec(OauthClientSpec, frozen=True, kw_only=True, tag="oauth2_client_credentials"):
+    client_secret: Secret
+
+    secret_fields = ("client_secret",)
+
+
+class RefreshTokenSpec(OauthClientSpec, frozen=True, kw_only=True, tag="oauth2_refresh_token"):
+    refresh_token: Secret  # the first; its successors live in the state store
+    client_secret: Secret | None = None
+
+    secret_fields = ("refresh_token", "client_secret")
 
 
 class JwtBearerSpec(CredentialSpec, frozen=True, kw_only=True, tag="oauth2_jwt_bearer"):
@@ -289,6 +299,7 @@ AnyCredential = (
     | PathSpec
     | HeadersSpec
     | ClientCredentialsSpec
+    | RefreshTokenSpec
     | JwtBearerSpec
     | GithubAppSpec
     | AwsSigv4Spec

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 
 from gateway.model.diagnosis import Flaw, Location, nearest_name, unknown_key
 from gateway.policy.callers import cross_check
+from gateway.policy.credentials import RefreshTokenSpec
 from gateway.policy.profiles import shipped_profiles
 from gateway.policy.rules import DEFAULT_RULE
 from gateway.policy.schema import ANONYMOUS, PolicyFile
@@ -16,12 +17,20 @@ def broken_references(file: PolicyFile) -> Iterator[Flaw]:
         yield Flaw(location, "invalid_value", message)
     for name in file.profiles.keys() - shipped_profiles().keys():
         yield unknown_key(("profiles",), name, shipped_profiles())
+    for name, spec in file.credentials.items():
+        if isinstance(spec, RefreshTokenSpec) and file.state.url is None:
+            message = "A rotated refresh token must outlive the process. Set state.url to SQLite or Valkey."
+            yield Flaw(("credentials", name), "invalid_value", message)
     callers = file.callers.keys() or {ANONYMOUS}
     for index, exception in enumerate(file.network.private_exceptions):
         for caller in exception.callers or ():
             yield from _named(caller, callers, "caller", ("network", "private_exceptions", index, "callers"))
     for index, test in enumerate(file.tests):
         yield from _named(test.caller, callers, "caller", ("tests", index, "caller"))
+    yield from _broken_rules(file, callers)
+
+
+def _broken_rules(file: PolicyFile, callers: Collection[str]) -> Iterator[Flaw]:
     rule_names = {DEFAULT_RULE}
     for index, rule in enumerate(file.rules):
         if rule.name in rule_names:

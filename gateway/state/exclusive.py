@@ -6,12 +6,13 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from gateway.model.errors import StoreError
 from gateway.model.values import encode
 from gateway.state.lease import Lease, Timing, Watch
 from gateway.state.link import Link
 from gateway.state.record import Record, decode, key_of
 from gateway.state.sealing import Sealer
-from gateway.state.store import Change, StoreError
+from gateway.state.store import Change
 
 _RELEASE_SECONDS = 0.25
 

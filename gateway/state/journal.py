@@ -17,13 +17,13 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.model.errors import Delivery, ProblemError, invalid
+from gateway.model.errors import Delivery, ProblemError, StoreError, invalid
 from gateway.model.values import encode
 from gateway.state.entry import Entry, Operation, check_value, claimed, may_perform, overall_delivery, unsent
 from gateway.state.lease import Lease, Timing, Watch
 from gateway.state.link import Link
 from gateway.state.record import UnreadableError, decode, key_of
-from gateway.state.store import Change, NoRoomError, Seen, StoreError
+from gateway.state.store import Change, NoRoomError, Seen
 
 if TYPE_CHECKING:
     from gateway.state.sealing import Sealer

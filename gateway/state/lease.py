@@ -14,8 +14,9 @@ from contextlib import suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gateway.model.errors import StoreError
 from gateway.state.link import RETRY_SECONDS, Link
-from gateway.state.store import Change, NoRoomError, Seen, StoreError
+from gateway.state.store import Change, NoRoomError, Seen
 
 log = logging.getLogger(__name__)
 

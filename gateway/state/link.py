@@ -7,7 +7,8 @@ from collections.abc import Awaitable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-from gateway.state.store import Change, Seen, Store, StoreError
+from gateway.model.errors import StoreError
+from gateway.state.store import Change, Seen, Store
 
 log = logging.getLogger(__name__)
 

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from gateway.model.errors import Code, StepError
+from gateway.model.errors import Code, StepError, StoreError
 from gateway.model.values import encode
 from gateway.policy.state import Rate
 from gateway.state.batch import Batcher
 from gateway.state.bucket import Bucket, book, confirm, pause
 from gateway.state.link import Link
 from gateway.state.record import decode, key_of
-from gateway.state.store import Change, StoreError
+from gateway.state.store import Change
 
 MAX_PAUSE_SECONDS = 300.0
 _STORE_SECONDS = 0.5

@@ -5,8 +5,8 @@ import hashlib
 import msgspec
 from msgspec import Struct
 
+from gateway.model.errors import StoreError
 from gateway.model.values import encode
-from gateway.state.store import StoreError
 
 _VERSION = 1
 

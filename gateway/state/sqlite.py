@@ -11,8 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+from gateway.model.errors import StoreError
 from gateway.state.batch import Batcher
-from gateway.state.store import Bounds, Change, NoRoomError, Seen, StoreError, applies
+from gateway.state.store import Bounds, Change, NoRoomError, Seen, applies
 
 _VERSION = 1
 _PAGE = 1000

@@ -5,10 +5,6 @@ from typing import Protocol
 from msgspec import Struct
 
 
-class StoreError(Exception):
-    """The store cannot be used, and a change may or may not have been made. The text is for operators."""
-
-
 class NoRoomError(Exception):
     """The store cannot promise to keep more, and the change was not made. The text is for callers."""
 

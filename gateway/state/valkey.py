@@ -14,8 +14,9 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.utils import str_if_bytes
 
+from gateway.model.errors import StoreError
 from gateway.policy.state import Server
-from gateway.state.store import Change, NoRoomError, Seen, StoreError
+from gateway.state.store import Change, NoRoomError, Seen
 
 log = logging.getLogger(__name__)
 

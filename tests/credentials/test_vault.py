@@ -2,27 +2,15 @@
 
 import json
 import socket
-from contextlib import contextmanager
 
-import httpx
 import pytest
 
 from gateway.credentials.sources import vault as source
 from gateway.model.errors import ProblemError
-from tests.support.cluster import ADMIN_TOKEN, ISSUER, answers, background, running_cluster
+from tests.support.cluster import ADMIN_TOKEN, ISSUER, running_cluster
 from tests.support.keyrings import SECRET, authorization, cause_of, keyring_of
-from tests.support.outside import program
 from tests.support.ports import eventually, free_ports
-
-
-@contextmanager
-def running_vault(folder):
-    address = f"127.0.0.1:{free_ports(1)[0]}"
-    options = ["-dev", "-dev-no-store-token", "-dev-root-token-id=root", f"-dev-listen-address={address}"]
-    admin = httpx.Client(base_url=f"http://{address}", headers={"X-Vault-Token": "root"}, trust_env=False)
-    with background([program("vault"), "server", *options], folder / "vault.log"), admin:
-        eventually(lambda: answers(admin, "/v1/secret/config"), seconds=60)
-        yield admin
+from tests.support.vault import running_vault
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,173 @@
+"""Credentials that fetch a token or present a certificate, through real gateways."""
+
+import itertools
+import ssl
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import parse_qsl
+
+import pytest
+
+from tests.support.api import redirect, reply, server_context
+from tests.support.ports import eventually
+from tests.support.process import stepguard, write_policy
+from tests.support.valkey import Valkey
+
+
+def with_oauth(world, kind="oauth2_client_credentials", state=None, server=None, **fields):
+    server = server or world.api
+    credential = {
+        "type": kind,
+        "token_url": f"{server.url}/token",
+        "client_id": "flows",
+        "client_secret": world.secret("client-secret", "the-client-secret"),
+        "origins": [server.url],
+    }
+    return world.policy(credentials={"billing": credential | fields}, state=state or {})
+
+
+def numbered_tokens(api, delay=0):
+    numbers = itertools.count(1)
+    api.on("/token", lambda _: time.sleep(delay) or reply({"access_token": f"access-token-{next(numbers)}"}))
+
+
+def count(api, path):
+    return sum(seen.path == path for seen in api.requests)
+
+
+def test_one_token_request_serves_fifty_steps(world):
+    numbered_tokens(world.api, delay=0.3)
+    gateway = world.gateway(with_oauth(world))
+    with ThreadPoolExecutor(50) as pool:
+        results = list(pool.map(lambda _: gateway.step(world.api.url, connection_id="billing"), range(50)))
+    assert all(result["ok"] for result in results)
+    assert count(world.api, "/token") == 1
+
+
+def test_a_401_brings_one_more_try_for_a_read_and_none_for_a_write(world):
+    numbered_tokens(world.api)
+    gateway, url = world.gateway(with_oauth(world)), world.api.on("/x", reply(status=401))
+    assert gateway.step(url, connection_id="billing")["attempts"] == 2
+    assert gateway.step(url, connection_id="billing", method="POST")["attempts"] == 1
+    sent = [seen.headers["authorization"] for seen in world.api.requests if seen.path == "/x"]
+    assert sent == [f"Bearer access-token-{number}" for number in (1, 2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("host", "code"), [("api.test", "credential_unavailable"), ("in.example", "address_refused")]
+)
+def test_a_token_request_is_guarded_and_follows_no_redirect(world, host, code):
+    world.dns.records["in.example"] = ["127.0.0.1"]
+    world.api.on("/token", redirect(world.other.url, 307))
+    gateway = world.gateway(with_oauth(world, token_url=f"https://{host}:{world.api.port}/token"))
+    result = gateway.step(world.api.url, connection_id="billing", method="POST")
+    assert (result["error"]["code"], result["delivery"]) == (code, "not_sent")
+    assert (count(world.api, "/"), world.other.connections) == (0, 0)
+    assert world.api.connections == (host == "api.test")
+
+
+def test_a_client_certificate_goes_with_its_credential_alone(world):
+    context = server_context(world.authority, "bank.test")
+    world.authority.configure_trust(context)
+    context.verify_mode = ssl.CERT_OPTIONAL
+    bank, client = world.server("bank.test", context), world.authority.issue_cert("robot.test")
+    numbered_tokens(bank)
+    pair = {
+        "certificate": world.secret("client.crt", client.cert_chain_pems[0].bytes().decode()),
+        "key": world.secret("client.key", client.private_key_pem.bytes().decode()),
+    }
+    gateway = world.gateway(with_oauth(world, server=bank, client_certificate=pair))
+    assert gateway.step(f"{bank.url}/with", connection_id="billing")["ok"]
+    assert gateway.step(f"{bank.url}/without")["ok"]
+    presented = {seen.path: bool(seen.client_certificate) for seen in bank.requests}
+    assert presented == {"/token": True, "/with": True, "/without": False}
+
+
+class RotatingProvider:
+    """Each refresh token works once, and only the newest access token is honoured."""
+
+    def __init__(self, api):
+        self.generation = self.reuses = 0
+        self.before_answering = lambda: time.sleep(0.1)
+        self.is_expired, self._lock = False, threading.Lock()
+        api.on("/token", self._grant)
+        self.url = api.on("/data", self._data)
+
+    def _grant(self, seen):
+        with self._lock:
+            if dict(parse_qsl(seen.body.decode()))["refresh_token"] != f"refresh-token-{self.generation}":
+                self.reuses += 1
+                return reply({"error": "invalid_grant"}, status=400)
+            self.generation, self.is_expired = self.generation + 1, False
+            tokens = {f"{kind}_token": f"{kind}-token-{self.generation}" for kind in ("access", "refresh")}
+        self.before_answering()
+        return reply(tokens)
+
+    def _data(self, seen):
+        is_good = seen.headers["authorization"] == f"Bearer access-token-{self.generation}"
+        return reply(status=200 if is_good and not self.is_expired else 401)
+
+
+def with_refresh_token(world, url):
+    first = world.secret("refresh-token", "refresh-token-0")
+    return with_oauth(world, "oauth2_refresh_token", {"url": url} if url else {}, refresh_token=first)
+
+
+@pytest.fixture
+def valkey(tmp_path):
+    with Valkey(tmp_path) as server:
+        yield server
+
+
+def test_one_pod_refreshes_and_all_use_the_result(world, valkey):
+    provider, policy = RotatingProvider(world.api), with_refresh_token(world, valkey.url)
+    pods = [world.gateway(policy) for _ in range(3)]
+    for generation in (1, 2, 3):
+        with ThreadPoolExecutor(12) as pool:
+            results = list(pool.map(lambda pod: pod.step(provider.url, connection_id="billing"), pods * 4))
+        assert [result["ok"] for result in results] == [True] * 12
+        assert (provider.generation, provider.reuses) == (generation, 0)
+        provider.is_expired = True
+    stored = b"".join(path.read_bytes() for path in world.folder.rglob("*.aof"))
+    assert b"exclusive" in stored
+    assert b"-token-" not in stored
+
+
+def test_a_rotated_token_survives_a_crash(world):
+    provider, policy = RotatingProvider(world.api), with_refresh_token(world, "sqlite:///state.db")
+    for generation in (1, 2):
+        gateway = world.gateway(policy)
+        assert gateway.step(provider.url, connection_id="billing")["ok"]
+        assert (provider.generation, provider.reuses) == (generation, 0)
+        gateway.process.kill()
+        provider.is_expired = True
+
+
+def test_a_new_token_is_not_used_until_it_is_stored(world, valkey):
+    provider = RotatingProvider(world.api)
+    provider.before_answering = valkey.kill
+    gateway = world.gateway(with_refresh_token(world, valkey.url))
+    result = gateway.step(provider.url, connection_id="billing", timeout_seconds=1)
+    assert (result["delivery"], provider.generation) == ("not_sent", 1)
+    valkey.start()
+    eventually(lambda: gateway.step(provider.url, connection_id="billing")["ok"])
+    assert (provider.generation, provider.reuses) == (1, 0)
+
+
+def test_a_refresh_under_way_is_finished_before_exit(world):
+    provider, policy = RotatingProvider(world.api), with_refresh_token(world, "sqlite:///state.db")
+    provider.before_answering = lambda: time.sleep(1)
+    gateway = world.gateway(policy)
+    assert (
+        gateway.step(provider.url, connection_id="billing", timeout_seconds=0.4)["error"]["code"] == "timeout"
+    )
+    assert gateway.stop() == 0
+    assert world.gateway(policy).step(provider.url, connection_id="billing")["ok"]
+    assert (provider.generation, provider.reuses) == (1, 0)
+
+
+def test_a_refresh_token_needs_a_lasting_store(world):
+    finished = stepguard("check", write_policy(world.folder, with_refresh_token(world, None)))
+    assert finished.returncode == 2
+    assert "Set state.url" in finished.stderr
