@@ -11,7 +11,7 @@ import pytest
 from bench.calls import SERIAL, Call, as_step
 from bench.contenders import all_contenders, stepguard
 from bench.documents import KB, KINDS, document
-from bench.load import Client, Crowd, crowding
+from bench.load import Client, Crowd
 from bench.measure import Trial, check_verifies_tls, in_turns, sample
 from bench.programs import BenchError, find
 from bench.rig import Settings, running_rig
@@ -19,7 +19,6 @@ from bench.suites.formats import reading
 from bench.suites.memory import hold_steps
 from bench.usage import cpu_seconds, resident_bytes
 from tests.support.outside import program
-from tests.support.ports import eventually
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +46,8 @@ def test_every_contender_verifies_the_api_and_does_the_job(rig):
 
 
 def test_runs_and_hosts_vary(rig, gateway):
-    before = len(gateway.log.read_text().splitlines())
-    sample(rig, Trial(gateway, crowd=Crowd(clients=2, hosts=3)), 0.1)
-    records = [json.loads(line) for line in gateway.log.read_text().splitlines()[before:]]
+    sample(rig, Trial(gateway, Call(envelope={"step_id": "varied"}), Crowd(clients=2, hosts=3)), 0.1)
+    records = [json.loads(line) for line in gateway.log.read_text().split("\n")[:-1] if "varied" in line]
     assert len({record["run_id"] for record in records}) == len(records)
     assert len({record["origin"] for record in records}) == 3
 
@@ -69,9 +67,8 @@ def test_a_failed_answer_gives_no_figure(rig, gateway, call, complaint):
     exchange = as_step(call, rig.api)
     with closing(Client(gateway.port)) as client, pytest.raises(BenchError, match=complaint):
         client.call(exchange)
-    size = gateway.log.stat().st_size
-    with pytest.raises(BenchError, match=complaint), crowding(gateway.port, exchange, Crowd(clients=1)):
-        eventually(lambda: gateway.log.read_bytes()[size:].count(b"\n") > 3)
+    with pytest.raises(BenchError, match=complaint):
+        sample(rig, Trial(gateway, call, Crowd(clients=1)), 0.2)
 
 
 def test_answers_that_never_reached_the_api_give_no_figure(rig, gateway):
