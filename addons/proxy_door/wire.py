@@ -60,8 +60,8 @@ class Wire(asyncio.Protocol):
         except Exception:
             self._drop_after_bug()
             return
-        if output:
-            self._transport.writelines(output)
+        if output and not self._transport.is_closing():
+            self._transport.write(b"".join(output))  # asyncio's writelines() never pauses, up to 3.13.1
         if self.is_closed:
             self.close()
         else:
@@ -110,7 +110,8 @@ class Wire(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._transport.set_write_buffer_limits(0)  # so that a request is done only when its answer is out
+        # So that a request is done only when its answer is out. TLS transports stall on a limit of 0.
+        self._transport.set_write_buffer_limits(high=1, low=0)
         self._wires.add(self)
         self.feed(events.Start())
 
@@ -195,11 +196,6 @@ class Wire(asyncio.Protocol):
         return len(self.http.buf) + (stream.unread if stream else 0) > READ_AHEAD
 
     def _pace_reading(self) -> None:
-        if self._is_full() != self._is_reading_paused:
-            # Paused from inside data_received, aiofastnet never delivers TLS records that it has read.
-            self._loop.call_soon(self._pause_or_resume)
-
-    def _pause_or_resume(self) -> None:
         if not self.is_closed and (is_full := self._is_full()) != self._is_reading_paused:
             self._is_reading_paused = is_full
             (self._transport.pause_reading if is_full else self._transport.resume_reading)()

@@ -3,8 +3,6 @@
 import asyncio
 import ssl
 
-import aiofastnet
-
 from gateway.model.http import Request
 from gateway.outbound.connection import Connection
 from gateway.outbound.dial import _not_connected, connect
@@ -45,7 +43,7 @@ class Outflow(asyncio.Protocol):
         """False once the connection is lost. Its reader tells why."""
         if self._transport.is_closing():
             return False
-        self._transport.writelines(pieces)
+        self._transport.write(b"".join(pieces))
         await self._has_room.wait()
         return True
 
@@ -98,7 +96,7 @@ async def open_tunnel(addresses: Addresses) -> Connection:
         connection = Connection(sock.getpeername()[0], ("", _NO_TLS))
         connection.response = response = SwitchingReader()
         response.status, response.complete = 101, False
-        await aiofastnet.create_connection(asyncio.get_running_loop(), lambda: connection, sock=sock)
+        await asyncio.get_running_loop().create_connection(lambda: connection, sock=sock)
     except OSError as error:
         sock.close()
         raise _not_connected(error) from None

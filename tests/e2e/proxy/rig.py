@@ -46,7 +46,7 @@ class Door:
 
     def curl(self, *arguments, **options):
         command = [program("curl"), "-sS", "--proxy", self.url, "--cacert", self.ca, *map(str, arguments)]
-        return subprocess.run(command, capture_output=True, timeout=100, env={"PATH": os.defpath}, **options)
+        return subprocess.run(command, capture_output=True, timeout=40, env={"PATH": os.defpath}, **options)
 
     def dial(self):
         return socket.create_connection(self.address, timeout=30)

@@ -3,10 +3,12 @@
 import ssl
 from hashlib import sha256
 
+import botocore.session
 import pytest
 import standardwebhooks
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
+from botocore.config import Config
 from botocore.credentials import Credentials
 
 from tests.e2e.proxy.rig import SELECT, Door
@@ -28,6 +30,24 @@ def test_a_streamed_body_is_gathered_and_signed_for_aws(door, api):
     signer = S3SigV4Auth(Credentials("AKIDEXAMPLE", TOKEN), "s3", "eu-west-1")
     signature = signer.signature(signer.string_to_sign(request, signer.canonical_request(request)), request)
     assert seen.headers["authorization"].endswith(f"Signature={signature}")
+
+
+def test_the_aws_sdk_works_with_placeholder_keys(door, api):
+    config = Config(proxies={"https": door.url}, request_checksum_calculation="when_required")
+    s3 = botocore.session.get_session().create_client(
+        "s3",
+        "eu-west-1",
+        verify=door.ca,
+        endpoint_url=api.url,
+        aws_access_key_id="x",
+        aws_secret_access_key="x",
+        config=config,
+    )
+    s3.meta.events.register("before-send", lambda request, **_: request.headers.update({SELECT: "aws"}))
+    api.on("/my_bucket/key", reply())
+    s3.put_object(Bucket="my_bucket", Key="key", Body=bytes(MIB))
+    [seen] = api.requests
+    assert (seen.body, "Credential=AKIDEXAMPLE/" in seen.headers["authorization"]) == (bytes(MIB), True)
 
 
 def test_a_webhook_is_signed_under_the_requests_id(door, api):

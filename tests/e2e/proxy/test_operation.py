@@ -6,6 +6,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import trustme
 
 from tests.e2e.proxy.rig import SELECT, Door, basic, head, read_answer
@@ -149,12 +150,13 @@ def test_silence_is_a_504_and_a_closed_port_a_502(world):
     assert (answer.status_code, answer.json()["delivery"]) == (504, "unknown")
 
 
-def test_the_door_itself_speaks_tls(world):
+@pytest.mark.parametrize("host", ["serve", "mitmdump"])
+def test_the_door_itself_speaks_tls(world, host):
     issued = (authority := trustme.CA()).issue_cert("127.0.0.1")
     issued.cert_chain_pems[0].write_to_path(world.folder / "door.crt")
     issued.private_key_pem.write_to_path(world.folder / "door.key")
     authority.cert_pem.write_to_path(roots := world.folder / "door-ca.pem")
-    door = Door(world, world.policy(tls={"cert_file": "door.crt", "key_file": "door.key"}))
+    door = Door(world, world.policy(tls={"cert_file": "door.crt", "key_file": "door.key"}), host=host)
     url, body = world.api.on("/", lambda seen: reply(seen.body)), os.urandom(5_000_000)
     assert door.curl(url).returncode != 0
     door.url = door.url.replace("http:", "https:")

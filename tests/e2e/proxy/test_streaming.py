@@ -1,6 +1,8 @@
 """Bodies pass through at the slower side's pace, and the door tells the truth about what was sent."""
 
 import queue
+import socket
+import struct
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -8,7 +10,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from tests.e2e.proxy.rig import SELECT, Http2, head, read_answer, read_rest, read_until
+from tests.e2e.proxy.rig import SELECT, Door, Http2, head, read_answer, read_rest, read_until
 from tests.support.api import CLOSE, reply
 from tests.support.ports import eventually
 
@@ -57,8 +59,11 @@ def test_a_large_download_is_not_held(door, api, version):
     assert (done.returncode, int(done.stdout)) == (0, LARGE)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_client_that_does_not_read_holds_the_server_back(door, api, version):
+@pytest.mark.parametrize(("host", "version"), [("serve", 1), ("serve", 2), ("mitmdump", 1)])
+def test_a_client_that_does_not_read_holds_the_server_back(door, api, request, host, version):
+    if host == "mitmdump":  # whose loop has other transports
+        world = request.getfixturevalue("world")
+        door, api = Door(world, host=host), world.api
     sent = []
     api.on("/", lambda seen: (sent.append(piece) or piece for piece in download(seen)))
     with little_memory(door):
@@ -162,6 +167,16 @@ def test_an_upload_that_breaks_off_is_never_completed(door, raw):
     assert received.get(timeout=10).endswith(b"hello\r\n")
     record = door.record_with(query_names=["broken"])
     assert (record["outcome"], record["delivery"], record["request_bytes"]) == ("caller_gone", "unknown", 5)
+
+
+def test_a_reset_right_behind_a_request_frees_its_place(door, api):
+    for _ in range(100):
+        with door.secure(api) as sock:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            sock.sendall(head(api, "/", "POST", "Transfer-Encoding: chunked\r\n") + b"2\r\nab\r\n")
+    assert door.get(api.url).ok
+    eventually(lambda: door.gateway.metric("in_flight") == 0)
 
 
 def test_a_small_write_that_breaks_off_is_not_sent(door, api):
