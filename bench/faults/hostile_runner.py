@@ -20,12 +20,13 @@ FAULTS = {
     **dict.fromkeys(("reset-on-accept", "reset-in-handshake"), ("connect_failed",)),
     **dict.fromkeys(("reset-in-request", "reset-before-head", "reset-in-head"), ("connection_lost",)),
     **dict.fromkeys(("reset-in-body", "close-in-body"), ("connection_lost",)),
-    **dict.fromkeys(("stalled-handshake", "endless-drip", "dns-silent"), ("timeout",)),
+    **dict.fromkeys(("stalled-handshake", "endless-drip"), ("timeout",)),
     **dict.fromkeys(("endless-body", "bomb"), ("response_too_large",)),
     "late": ("timeout", "ok"),
     "endless-headers": ("response_headers_too_large",),
     "garbage": ("bad_response",),
     "error-status": ("error_status",),
+    "dns-silent": ("timeout", "dns_unavailable"),  # it may join a look-up that is about to give up
     "dns-failing": ("dns_unavailable",),
     "dns-missing": ("address_refused",),
 }

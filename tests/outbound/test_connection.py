@@ -67,7 +67,9 @@ def listener():
 
 
 def accept_tls(world, listener):
-    return server_context(world.authority, "api.test").wrap_socket(listener.accept()[0], server_side=True)
+    sock = listener.accept()[0]
+    sock.settimeout(10)
+    return server_context(world.authority, "api.test").wrap_socket(sock, server_side=True)
 
 
 @pytest.mark.parametrize("size", [200_000, 16 * 2**20])
