@@ -32,6 +32,7 @@ $(DEPLOY_READY): Makefile scripts/install-tools tests/deploy/engines.txt | $(REA
 	touch $@
 
 bench: $(READY)
+	$(BIN)/pip install --quiet -r requirements/bench.txt
 	$(BIN)/python -m bench $(ARGS)
 
 faults: $(READY)

@@ -1,7 +1,5 @@
 """The admin port: `/metrics`, `/healthz` and `/readyz`, and nothing else."""
 
-import asyncio
-
 from addons.listener.client import Client
 from addons.listener.requests import Incoming
 from addons.problems import WrongMethodError, turn_away
@@ -40,7 +38,7 @@ class Admin:
         if request.method not in (b"GET", b"HEAD"):
             raise WrongMethodError("GET, HEAD")
         if request.path == b"/metrics":
-            return _METRICS, await asyncio.to_thread(self._gateway.metrics.exposition)
+            return _METRICS, await self._gateway.recorder.exposition()
         if request.path == b"/readyz":
             if not self._is_running:
                 raise ProblemError(503, "starting", "The gateway is starting.")

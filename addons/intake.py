@@ -30,7 +30,7 @@ def bearer_token(request: Incoming) -> str | None:
 
 async def read_body(client: Client, request: Incoming, hold: Hold | None, limit: int) -> bytes:
     too_large = ProblemError(413, "too_large", f"A request may have {limit:,} bytes at most.")
-    declared = int(request.header(b"content-length") or 0)
+    declared = int((request.header(b"content-length") or "").lstrip("0") or 0)  # int() limits digits
     if declared > limit:
         raise too_large
     if hold is not None:

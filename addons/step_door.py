@@ -64,7 +64,7 @@ class StepDoor:
                 turn_away(client, request, error, visit.record.request_id)
             finally:
                 visit.report()
-            if client.is_writing_paused:
+            if client.channel.is_full:
                 await client.flushed()  # an answer that is not read yet still counts as held
         finally:
             visit.leave()

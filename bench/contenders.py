@@ -54,7 +54,7 @@ def envoy(rig: Rig) -> Iterator[Contender]:
         options = "--concurrency 1 --disable-hot-restart --log-level error --file-flush-interval-msec 100"
         return [find("envoy"), "--config-path", config, *options.split()]
 
-    yield from _proxy(rig, ENVOY, command)
+    yield from running_proxy(rig, ENVOY, command)
 
 
 @contextmanager
@@ -64,7 +64,7 @@ def mitmdump(rig: Rig) -> Iterator[Contender]:
         trust = f"--set=ssl_verify_upstream_trusted_ca={rig.ca_file}"
         return [*mitmdump_command(folder, port), trust, "--scripts", addon]
 
-    yield from _proxy(rig, MITMDUMP, command)
+    yield from running_proxy(rig, MITMDUMP, command)
 
 
 @contextmanager
@@ -72,7 +72,7 @@ def nginx(rig: Rig) -> Iterator[Contender]:
     def command(folder: Path, **values: object) -> list[object]:
         return nginx_command(configure("floor.conf", folder, **values, api_port=rig.api.port))
 
-    yield from _proxy(rig, NGINX, command)
+    yield from running_proxy(rig, NGINX, command)
 
 
 @contextmanager
@@ -86,7 +86,7 @@ def mitmdump_command(confdir: Path, port: int) -> list[object]:
     return [find("mitmdump"), "--quiet", f"--mode=regular@127.0.0.1:{port}", f"--set=confdir={confdir}"]
 
 
-def _proxy(rig: Rig, name: str, command: Callable[..., list[object]]) -> Iterator[Contender]:
+def running_proxy(rig: Rig, name: str, command: Callable[..., list[object]]) -> Iterator[Contender]:
     folder, (port,) = rig.folder(), free_ports(1)
     arguments = command(folder, port=port, token=TOKEN, ca_file=rig.ca_file)
     with serving(arguments, port, PROXY_CORE, folder / "output.log") as process:

@@ -162,7 +162,7 @@ def _envoy(rig: Rig) -> Iterator[Door]:
         options = "--concurrency 1 --disable-hot-restart --log-level error"
         return [find("envoy"), "--config-path", path, *options.split()]
 
-    for contender in contenders._proxy(rig, ENVOY, command):
+    for contender in contenders.running_proxy(rig, ENVOY, command):
         yield Door(contender, rig.ca_file)
 
 

@@ -3,6 +3,7 @@
 Data moves one way: bytes, step, checked plan, exchange, result. Each package imports only those below it.
 
     cli          the commands
+    proxy        the proxy door's own decisions, and its CA
     engine       a step's whole story: admit, authorise, send, read, report
     telemetry    metrics, audit, traces
     state        the operation journal and rate buckets

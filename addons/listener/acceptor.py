@@ -1,7 +1,4 @@
-"""A listening socket.
-
-Not aiofastnet's server: out of file descriptors, that one spins, with a traceback at every turn.
-"""
+"""A listening socket, which hands each connection on as a bare, non-blocking socket."""
 
 import asyncio
 import logging
@@ -28,6 +25,7 @@ class Acceptor:
             (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=is_dual
         )
         self._socket.setblocking(False)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
         self.sockets = [self._socket]
         self._welcome = welcome
         self._loop = asyncio.get_running_loop()
@@ -52,6 +50,7 @@ class Acceptor:
             except OSError as error:
                 self._rest(error)
                 return
+            sock.setblocking(False)
             self._welcome(sock)
 
     def _rest(self, error: OSError) -> None:

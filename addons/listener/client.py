@@ -1,20 +1,27 @@
 """One client's connection. Its requests are handled one at a time, in order.
 
-The reader holds the state. While `requests` is not empty, a task is serving the first. `reading` is a request
+The reader holds the state. The connection's task serves the first of its `requests`. `reading` is a request
 that has yet to arrive in full. `deadline` bounds each wait for the client, and never a handler's work.
 """
 
 import asyncio
 import logging
+import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import suppress
 from http import HTTPStatus
 from math import inf
 from time import monotonic
 
 from addons.listener.requests import Incoming, RequestReader
+from addons.listener.timing import (
+    FIRST_REQUEST_SECONDS,
+    IDLE_SECONDS,
+    PATIENCE_SECONDS,
+    SLOWEST_BYTES_PER_SECOND,
+    Timed,
+)
 from gateway.model.errors import ProblemError
-from gateway.outbound.pulled import PulledProtocol
+from gateway.outbound.channel import Channel
 
 log = logging.getLogger(__name__)
 
@@ -22,42 +29,37 @@ type Handler = Callable[["Client", Incoming], Awaitable[None]]
 
 JSON, PROBLEM = b"application/json", b"application/problem+json"
 
-PATIENCE_SECONDS = 10  # to send a request or read an answer, plus the time that its size needs at this rate:
-SLOWEST_BYTES_PER_SECOND = 256 * 2**10
-_FIRST_REQUEST_SECONDS = 60
-_IDLE_SECONDS = 900  # longer than clients keep a connection, so that they close first and lose no POST
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}".encode() for status in HTTPStatus}
 
 
-class Client(PulledProtocol):
-    def __init__(self, handler: Handler, clients: set["Client"]) -> None:
-        super().__init__()
-        self.deadline = monotonic() + _FIRST_REQUEST_SECONDS
-        self.has_hung_up = self.is_writing_paused = False
+class Client:
+    def __init__(self, sock: socket.socket, handler: Handler, clients: set[Timed]) -> None:
+        self.channel = Channel(sock, self)
+        self.deadline = monotonic() + FIRST_REQUEST_SECONDS
+        self.has_hung_up = False
         self.on_hang_up: Callable[[], None] | None = None
         self._handler = handler
         self._clients = clients
         self._reader = RequestReader()
-        self._task: asyncio.Task[None] | None = None
+        clients.add(self)
+        self._task = asyncio.create_task(self._serve())
 
     async def body(self, request: Incoming) -> AsyncIterator[bytes]:
         if not (request.complete or request.chunks) and b"expect" in request.headers:
-            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self.channel.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         while request.chunks or not request.complete:
             if request.problem:
                 raise request.problem
             if request.chunks:
                 data = b"".join(request.chunks)
                 request.chunks.clear()
-                self._read_on()
+                self.channel.read_on()
                 yield data
             else:
-                self._read_on()
-                await self._change()
+                self.channel.read_on()
+                await self.channel.change()
 
     def reply(self, request: Incoming, status: int, kind: bytes, body: bytes, extra: bytes = b"") -> None:
-        if self._is_closed:
-            return
         if not (request.complete and request.keep_alive):
             request.keep_alive = False
             extra += b"Connection: close\r\n"
@@ -65,30 +67,21 @@ class Client(PulledProtocol):
             extra += b"Connection: keep-alive\r\n"  # an HTTP/1.0 client needs to be told
         head = b"%s\r\nContent-Type: %s\r\nContent-Length: %d\r\n%s\r\n"
         head %= (_STATUS_LINES[status], kind, len(body), extra)
-        if request.method == b"HEAD":
-            body = b""
-        self._transport.writelines((head, body))
+        self.channel.write(head, b"" if request.method == b"HEAD" else body)
 
     async def flushed(self) -> None:
         """Waits for a slow reader to take the answer."""
-        size = self._transport.get_write_buffer_size()
-        self.deadline = monotonic() + PATIENCE_SECONDS + size / SLOWEST_BYTES_PER_SECOND
-        while self.is_writing_paused and not self._is_closed:
-            await self._change()
+        self.deadline = monotonic() + PATIENCE_SECONDS + self.channel.unsent / SLOWEST_BYTES_PER_SECOND
+        await self.channel.room()
 
     def expire(self) -> None:
-        """The deadline has passed."""
-        if self._reader.reading is None or self.is_writing_paused:
-            self._transport.abort()
+        if self._reader.reading is None or self.channel.is_full:
+            self.channel.abort()
         else:
             message = f"The request did not arrive within {PATIENCE_SECONDS} s."
             self._fail(ProblemError(408, "too_slow", message))
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
-        self._clients.add(self)
-
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes) -> bool:
         reader = self._reader
         requests, was_reading = reader.requests, reader.reading
         was_serving = bool(requests)
@@ -96,69 +89,64 @@ class Client(PulledProtocol):
         if was_serving:
             if not requests[0].complete:
                 self.deadline += len(data) / SLOWEST_BYTES_PER_SECOND
-            elif not self.is_writing_paused:
+            elif not self.channel.is_full:
                 self.deadline = inf
-            self._arrived(len(data))
+                if len(requests) == 1 and reader.reading is None:
+                    self.channel.read_on()  # nothing is piling up, and a hang-up must be heard
+            self.channel.wake()
         elif requests:
-            self._start()
-        elif reader.reading is not was_reading:
-            self.deadline = monotonic() + PATIENCE_SECONDS
+            self.channel.wake()
+        else:
+            self.channel.read_on()
+            if reader.reading is not was_reading:
+                self.deadline = monotonic() + PATIENCE_SECONDS
+        return reader.reading is not None
 
-    def eof_received(self) -> bool:
+    def eof_received(self) -> None:
         """A client that has only closed its sending side still gets its answers."""
         self._hang_up()
-        return bool(self._reader.requests) and self._transport.can_write_eof()
+        if self._task.done():  # it was only waiting for the client to finish sending
+            self.channel.after_sending(self.channel.abort)
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
+    def connection_lost(self, error: OSError | None) -> None:
         self._clients.discard(self)
         self._hang_up()
-
-    def pause_writing(self) -> None:
-        self.is_writing_paused = True
-
-    def resume_writing(self) -> None:
-        self.is_writing_paused = False
-        self._wake()
-
-    def _start(self) -> None:
-        self._task = asyncio.Task(self._serve(), loop=self._loop, eager_start=True)
 
     async def _serve(self) -> None:
         reader = self._reader
         requests = reader.requests
         try:
-            while requests:
+            while requests or not (self.has_hung_up or reader.is_broken):
+                if not requests:
+                    self.channel.read_on()
+                    await self.channel.change()
+                    continue
                 request = requests[0]
                 self.deadline = inf if request.complete else monotonic() + PATIENCE_SECONDS
                 await self._handler(self, request)
                 self.on_hang_up = None
-                if self.is_writing_paused:
+                if self.channel.is_full:
                     await self.flushed()
                 requests.popleft()
-                if self._is_closed or not request.keep_alive or (self.has_hung_up and not requests):
+                if self.channel.is_closed or not request.keep_alive:
                     self._close(may_send_more=bool(requests) or not request.complete)
                     return
+                self.deadline = monotonic() + (IDLE_SECONDS if reader.reading is None else PATIENCE_SECONDS)
+                del request  # and its body, while the connection is idle
+            self._close(may_send_more=False)
         except Exception:
             log.exception("A connection met a bug, and was dropped.")
             reader.stop()
-            self._transport.abort()
-        self.deadline = monotonic() + (_IDLE_SECONDS if reader.reading is None else PATIENCE_SECONDS)
-        self._read_on()
+            self.channel.abort()
 
     def _close(self, may_send_more: bool) -> None:
         self._reader.stop()
         self.deadline = monotonic() + PATIENCE_SECONDS
-        if self._is_closed:
-            return
-        if self.has_hung_up or not may_send_more:
-            self._transport.close()
-            return
         # Closing on unread bytes resets the connection, and the client may then never see its answer.
-        if self._transport.can_write_eof():
-            with suppress(OSError):
-                self._transport.write_eof()
-        self._read_on()
+        self.channel.after_sending(
+            self.channel.end_writing if may_send_more and not self.has_hung_up else self.channel.abort
+        )
+        self.channel.read_on()
 
     def _hang_up(self) -> None:
         self.has_hung_up = True
@@ -166,12 +154,8 @@ class Client(PulledProtocol):
             self.on_hang_up()
         if self._reader.reading is not None:
             self._fail(ProblemError(400, "not_http", "The request ended before it was complete."))
-        self._wake()
+        self.channel.wake()
 
     def _fail(self, problem: ProblemError) -> None:
-        was_serving = bool(self._reader.requests)
         self._reader.fail(problem)
-        if was_serving:
-            self._wake()
-        else:
-            self._start()
+        self.channel.wake()

@@ -3,10 +3,11 @@
 import asyncio
 import socket
 import ssl
+from collections.abc import Coroutine
+from contextlib import suppress
 from time import monotonic
 from typing import Any, Literal, Protocol
 
-import aiofastnet
 from mitmproxy import ctx
 from mitmproxy.proxy.context import Context
 from mitmproxy.proxy.layer import Layer
@@ -14,9 +15,10 @@ from mitmproxy.proxy.mode_servers import AsyncioServerInstance
 from mitmproxy.proxy.mode_specs import ProxyMode
 
 from addons.listener.acceptor import Acceptor
-from addons.listener.client import PATIENCE_SECONDS, Client
+from addons.listener.client import Client
 from addons.listener.requests import Incoming
-from gateway.outbound.handshake import ignore_handshake_hang_ups
+from addons.listener.timing import PATIENCE_SECONDS, Timed
+from gateway.outbound.handshake import shake_hands
 
 _SWEEP_SECONDS = 1
 
@@ -54,9 +56,9 @@ class AdminMode(ListenerMode):
 class Listener[M: ListenerMode](AsyncioServerInstance[M]):
     async def listen(self, host: str, port: int) -> list[Any]:
         self._door: Door = ctx.master.addons.get(self.mode.type_name)
-        self._clients: set[Client] = set()
+        self._clients: set[Timed] = set()
+        self._handshakes: set[asyncio.Task[None]] = set()
         self._loop = asyncio.get_running_loop()
-        ignore_handshake_hang_ups(self._loop)
         acceptor = Acceptor(host, port, self._welcome)
         self._loop.call_later(_SWEEP_SECONDS, self._sweep)
         return [acceptor]
@@ -65,21 +67,21 @@ class Listener[M: ListenerMode](AsyncioServerInstance[M]):
         raise TypeError("a listener's connections never enter mitmproxy's layers")
 
     def _welcome(self, sock: socket.socket) -> None:
-        # The loop holds the transport, and the transport this task.
-        asyncio.Task(self._connect(sock), loop=self._loop, eager_start=True)
+        # Each connection gets the certificate in force at the time.
+        if (context := self._door.tls()) is None:
+            Client(sock, self._door.handle, self._clients)
+        else:
+            self._spawn(self._welcome_over_tls(sock, context))
 
-    async def _connect(self, sock: socket.socket) -> None:
-        context = self._door.tls()  # each connection gets the certificate in force at the time
-        try:
-            await aiofastnet.connect_accepted_socket(
-                self._loop,
-                lambda: Client(self._door.handle, self._clients),
-                sock,
-                ssl=context,
-                ssl_handshake_timeout=PATIENCE_SECONDS if context else None,
-            )
-        except OSError:
-            sock.close()
+    async def _welcome_over_tls(self, sock: socket.socket, context: ssl.SSLContext) -> None:
+        with suppress(OSError):
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                Client(await shake_hands(sock, context, None), self._door.handle, self._clients)
+
+    def _spawn(self, handshake: Coroutine[Any, Any, None]) -> None:
+        task = self._loop.create_task(handshake)
+        self._handshakes.add(task)
+        task.add_done_callback(self._handshakes.discard)
 
     def _sweep(self) -> None:
         self._loop.call_later(_SWEEP_SECONDS, self._sweep)

@@ -16,7 +16,6 @@ from gateway.model.errors import Code, Delivery, ProblemError, StepError
 from gateway.model.url import Url
 from gateway.outbound.connection import Connection
 from gateway.outbound.guard import Addresses
-from gateway.outbound.streaming import Outflow
 from gateway.policy.rules import Rule
 from gateway.proxy.problems import explain
 from gateway.proxy.requests import Head, caller_token
@@ -91,13 +90,14 @@ class Errand(ABC):
                     snapshot = visit.snapshot = visit.gateway.snapshot
                     await self._judge_again(url)
                 self._allow(SILENCE_SECONDS)
-                await outflow.write(data)
+                connection.channel.write(data)
+                await connection.channel.room()
                 data = await stream.read()
             raise caller_gone()
 
         visit.record.response_bytes = 0
         self._allow(SILENCE_SECONDS)
-        with Outflow(connection) as outflow, self._beside(upward):
+        with self._beside(upward):
             while data := await connection.read():
                 visit.record.response_bytes += len(data)
                 self._allow(SILENCE_SECONDS)

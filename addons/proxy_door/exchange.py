@@ -4,19 +4,19 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack
 from sys import maxsize
 
+from addons.listener.requests import MAX_HEAD_BYTES
 from addons.proxy_door.errand import SILENCE_SECONDS, STAGE_SECONDS, Errand
 from gateway.credentials.credential import Credential
 from gateway.engine.answer import answer_from
 from gateway.engine.intake import decoded_pieces
 from gateway.engine.pacing import Pacer
-from gateway.engine.side_requests import send_side_request
 from gateway.model.errors import Code, StepError
-from gateway.model.http import Request, Response
+from gateway.model.http import Request
 from gateway.model.url import Url
 from gateway.outbound.connection import Connection
 from gateway.outbound.dial import dial
 from gateway.outbound.guard import Addresses
-from gateway.outbound.streaming import Outflow, SwitchingReader, send
+from gateway.outbound.switching import SwitchingReader
 from gateway.policy.profiles import shipped_profiles
 from gateway.policy.rules import Rule
 from gateway.proxy.ranges import Wanted, has_range, widened
@@ -99,13 +99,13 @@ class Exchange(Errand):
     async def _with_credential(self, request: Request, credential: Credential) -> Request:
         assert self._hop is not None
         self._hop.credential = credential.id
-        applied = await credential.apply(request, self._send_side_request)
+        applied = await credential.apply(request, self.visit.send_side_request)
         if not has_range(request.method, self.stream.head.by_name):
             return applied
         # Only now is a fetched token known, and with it how long an echo can be.
         headers, self._wanted = widened(request.headers, credential.redactor.reach)
         wider = Request(request.method, request.url, headers, request.body)
-        return await credential.apply(wider, self._send_side_request)
+        return await credential.apply(wider, self.visit.send_side_request)
 
     async def _send(self, request: Request, addresses: Addresses) -> None:
         visit, credential, hop = self.visit, self._credential, self._hop
@@ -133,11 +133,10 @@ class Exchange(Errand):
                     connection.response = SwitchingReader()
                 self._allow(SILENCE_SECONDS)
                 self._delivery.sending(self.visit.record.write)
-                send(connection, request)
+                connection.send(request, MAX_HEAD_BYTES, is_framed=True)
                 if self._is_streamed:
                     was_reusable, self._is_reusable = self._is_reusable, False
-                    outflow = stack.enter_context(Outflow(connection))
-                    stack.enter_context(self._beside(lambda: self._upload(outflow, was_reusable)))
+                    stack.enter_context(self._beside(lambda: self._upload(connection, was_reusable)))
                 reply = await self._read_head(connection, request)
                 if reply.status != 101:
                     await self._pass_back(connection, reply)
@@ -152,18 +151,18 @@ class Exchange(Errand):
             else:
                 connection.abort()
 
-    async def _upload(self, outflow: Outflow, is_reusable_after: bool) -> None:
+    async def _upload(self, connection: Connection, is_reusable_after: bool) -> None:
         """A body that breaks off gets no end, so the server cannot take it for a whole one."""
         stream = self.stream
         is_chunked = stream.head.length is None
         while piece := await stream.read():
             self._allow(SILENCE_SECONDS)
-            if not await outflow.write(
-                *((b"%x\r\n" % len(piece), piece, b"\r\n") if is_chunked else (piece,))
-            ):
+            connection.channel.write(b"%x\r\n%b\r\n" % (len(piece), piece) if is_chunked else piece)
+            await connection.channel.room()
+            if connection.channel.is_closed:  # its reader tells why
                 return
         if is_chunked:
-            await outflow.write(b"0\r\n\r\n")
+            connection.channel.write(b"0\r\n\r\n")
         self._is_reusable = is_reusable_after
 
     async def _read_head(self, connection: Connection, request: Request) -> Reply:
@@ -207,10 +206,6 @@ class Exchange(Errand):
             stream.end(reply.finish())
         finally:
             record.redacted |= reply.is_redacted
-
-    async def _send_side_request(self, request: Request) -> Response:
-        visit = self.visit
-        return await send_side_request(visit.gateway.pool, visit.snapshot, visit.caller, request)
 
 
 async def _pieces(connection: Connection) -> AsyncIterator[bytes]:

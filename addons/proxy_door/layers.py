@@ -18,8 +18,8 @@ from mitmproxy.proxy.layers.http._http2 import Http2Server
 from mitmproxy.proxy.layers.tls import TLSLayer
 from OpenSSL import SSL
 
+from addons.listener.requests import MAX_HEAD_BYTES
 from gateway.model.errors import ProblemError
-from gateway.outbound.streaming import MAX_HEAD_BYTES
 from gateway.proxy.requests import malformed
 
 READ_AHEAD = 256 * 2**10  # of one request's body

@@ -1,10 +1,14 @@
 """The proxy door as a mitmproxy server mode: `--mode proxy@H:P`."""
 
 import socket
+from typing import TYPE_CHECKING, cast
 
-from addons.listener.client import PATIENCE_SECONDS
 from addons.listener.modes import Listener, ListenerMode
+from addons.listener.timing import PATIENCE_SECONDS
 from addons.proxy_door.wire import Wire
+
+if TYPE_CHECKING:
+    from addons.proxy_door.door import ProxyDoor
 
 
 class ProxyMode(ListenerMode):
@@ -12,13 +16,14 @@ class ProxyMode(ListenerMode):
 
 
 class ProxyListener(Listener[ProxyMode]):
-    async def _connect(self, sock: socket.socket) -> None:
-        context = self._door.tls()
+    def _welcome(self, sock: socket.socket) -> None:
+        self._spawn(self._connect(sock, cast("ProxyDoor", self._door)))
+
+    async def _connect(self, sock: socket.socket, door: "ProxyDoor") -> None:
+        context = door.tls()
         try:
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            # Not aiofastnet's transport: on uvloop it misses a reset that arrives together with data.
             await self._loop.connect_accepted_socket(
-                lambda: Wire(self._door.handle, self._clients),  # type: ignore[arg-type]
+                lambda: Wire(door.handle, self._clients),
                 sock,
                 ssl=context,
                 ssl_handshake_timeout=PATIENCE_SECONDS if context else None,

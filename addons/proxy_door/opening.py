@@ -10,7 +10,7 @@ from gateway.engine.visit import Visit
 from gateway.model.errors import Code, StepError
 from gateway.model.url import Origin, Url
 from gateway.outbound.guard import Addresses
-from gateway.outbound.streaming import open_tunnel
+from gateway.outbound.switching import open_tunnel
 from gateway.policy.rules import Rule
 from gateway.proxy.requests import SELECTOR, check_server_name, has_one_verdict, malformed, origin_of
 

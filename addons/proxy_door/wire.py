@@ -18,20 +18,18 @@ from mitmproxy.proxy.layers.http._base import HttpEvent, ReceiveHttp
 from mitmproxy.proxy.layers.tls import TlsEstablishedClientHook
 from OpenSSL import SSL
 
-from addons.listener.client import PATIENCE_SECONDS
+from addons.listener.timing import FIRST_REQUEST_SECONDS, IDLE_SECONDS, PATIENCE_SECONDS, Timed
 from addons.proxy_door.layers import READ_AHEAD, Http1, Http2, Taken, Tls, Unreadable, new_context
 from addons.proxy_door.stream import Stream, Target
 
 log = logging.getLogger(__name__)
 
-_FIRST_REQUEST_SECONDS = 60
-_IDLE_SECONDS = 900  # longer than clients keep a connection, so that they close first and lose no POST
 _MOST_UNSENT = 4 * 2**20  # only a client that asks without reading gets this far
 
 
 class Wire(asyncio.Protocol):
-    def __init__(self, handler: Callable[[Stream], Awaitable[None]], wires: set["Wire"]) -> None:
-        self.deadline = monotonic() + _FIRST_REQUEST_SECONDS
+    def __init__(self, handler: Callable[[Stream], Awaitable[None]], wires: set[Timed]) -> None:
+        self.deadline = monotonic() + FIRST_REQUEST_SECONDS
         self.target: Target | None = None
         self.is_closed = self.is_writing_paused = self._is_reading_paused = False
         self._handler = handler
@@ -82,13 +80,13 @@ class Wire(asyncio.Protocol):
             if not (self._streams or self.is_closed):
                 # Closing on an unread body would reset the connection, and the answer with it.
                 is_lingering = stream.is_last and isinstance(self.http, Http1)
-                self.deadline = monotonic() + (PATIENCE_SECONDS if is_lingering else _IDLE_SECONDS)
+                self.deadline = monotonic() + (PATIENCE_SECONDS if is_lingering else IDLE_SECONDS)
 
     def intercept(self, tls: SSL.Connection, hello: bytes, target: Target) -> asyncio.Future[str | None]:
         """Starts again on the inside of a CONNECT. The future gives the cause if the handshake fails."""
         self.target, self._tls = target, Tls(self._context, tls)
         self._streams.clear()
-        self.deadline = monotonic() + _FIRST_REQUEST_SECONDS
+        self.deadline = monotonic() + FIRST_REQUEST_SECONDS
         self._handshake = handshake = self._loop.create_future()
         if self.is_closed:
             self._end_handshake("the client hung up")

@@ -71,8 +71,8 @@ def _with_journal[T](policy: Path | None, work: Callable[["Journal"], Awaitable[
 
     from gateway.engine.gateway import open_state
     from gateway.engine.snapshot import Setup, load_snapshot
-    from gateway.policy.watched import WatchedFiles
     from gateway.model.errors import StoreError
+    from gateway.policy.watched import WatchedFiles
 
     async def run() -> T:
         setup = Setup(policy_path=policy_path(policy))

@@ -7,19 +7,18 @@ _skim = msgspec.json.Decoder(msgspec.Raw).decode
 
 def json_value(text: bytes) -> msgspec.Raw | None:
     """The value that `text`, known to be UTF-8, holds; None if it is not JSON."""
-    if _is_well_formed(text):
-        return msgspec.Raw(text.strip())
+    if (value := _well_formed(text)) is not None:
+        return value
     # RFC 8259 allows half a surrogate pair, which JavaScript writes when it cuts an emoji. msgspec does not.
     paired = text.replace(b"\\ud", b"\\u0").replace(b"\\uD", b"\\u0")
-    return msgspec.Raw(text.strip()) if paired is not text and _is_well_formed(paired) else None
+    return msgspec.Raw(text.strip()) if paired is not text and _well_formed(paired) is not None else None
 
 
-def _is_well_formed(text: bytes) -> bool:
+def _well_formed(text: bytes) -> msgspec.Raw | None:
     try:
-        _skim(text)
+        return _skim(text)
     except (msgspec.DecodeError, RecursionError):
-        return False
-    return True
+        return None
 
 
 def is_json(data: bytes) -> bool:

@@ -1,5 +1,6 @@
 """How a step wants its response read, and what comes of it."""
 
+from collections.abc import Sized
 from typing import Any, Literal, Protocol
 
 from msgspec import UNSET, Struct, UnsetType
@@ -19,6 +20,9 @@ class Scrubber(Protocol):
 
     def scrub(self, data: bytes) -> bytes:
         """`data` with REDACTED for each echo; the same object if there is none."""
+
+    def suspects(self, data: bytes) -> Sized:
+        """Quick, however hostile the data. If it is empty, there is no echo."""
 
 
 class ParsingRules(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -46,8 +50,9 @@ class Reading(Struct, frozen=True, kw_only=True):
 
     def bytes_needed(self, scrubber: Scrubber | None) -> int | None:
         """How much of the body's start must be held in order to read it; None for all of it."""
-        is_parsed_whole = self.output_mapping is not None or self.success_when is not None
-        if self.keep_bytes is None or is_parsed_whole or self.format not in ("auto", "text"):
+        if self.keep_bytes is None or self.format not in ("auto", "text"):
+            return None
+        if self.output_mapping is not None or self.success_when is not None:
             return None
         # Enough more to see all of a secret or a character that straddles the cut.
         return self.keep_bytes + (scrubber.reach if scrubber else 0) + _LONGEST_CHARACTER

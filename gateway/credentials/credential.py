@@ -87,7 +87,9 @@ def with_retired(retired: Retired, secrets: Iterable[str]) -> Retired:
 
 def with_headers(request: Request, headers: Headers, names: frozenset[str]) -> Request:
     """`request` with `headers` in place of any of its own that is among the lower-case `names`."""
-    kept = [header for header in request.headers if header[0].lower() not in names]
+    kept = request.headers
+    if not names.isdisjoint(map(str.lower, dict(kept))):
+        kept = [header for header in kept if header[0].lower() not in names]
     return Request(request.method, request.url, kept + headers, request.body)
 
 

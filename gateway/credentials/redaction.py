@@ -27,7 +27,7 @@ class Redactor:
 
     def scrub(self, data: bytes) -> bytes:
         """`data` itself if it holds no echo."""
-        suspects = self._suspects(data)
+        suspects = self.suspects(data)
         if not suspects:
             return data
         kept, position = [], 0
@@ -47,19 +47,18 @@ class Redactor:
 
     def survey(self, data: bytes) -> tuple[list[Span], int]:
         """The whole echoes in `data`, and where the tail starts that more data could make into one."""
-        suspects = self._suspects(data)
+        suspects = self.suspects(data)
         spans = [*_spans(suspects, data), *_spans(self._needles, data, self._earliest_open(data))]
         tail = min((start for start, end in spans if end > len(data)), default=len(data))
         return _merged(span for span in spans if span[1] <= len(data)), tail
 
-    def _suspects(self, data: bytes) -> list[Needle]:
+    def suspects(self, data: bytes) -> list[Needle]:
+        """Those that `data` may hold."""
         if may_escape_alphanumerics(data):
             return self._needles
-        suspects = []
-        for anchor in self._by_anchor:
-            if data.find(anchor) >= 0:
-                suspects += self._by_anchor[anchor]
-        return suspects
+        if sum(map(data.find, self._by_anchor)) == -len(self._by_anchor):  # each gave -1
+            return []
+        return [needle for anchor, needles in self._by_anchor.items() if anchor in data for needle in needles]
 
     def _earliest_open(self, data: bytes) -> int:
         """No unfinished echo starts before this."""

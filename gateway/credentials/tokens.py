@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -23,6 +23,8 @@ _MAX_TOKEN_LENGTH = 16_384
 _EARLY_RETRY_SECONDS = 5
 
 _under_way: set[asyncio.Task[StepError | None]] = set()
+
+type AskForToken = Callable[[Request], Awaitable[Response]]
 
 
 class Token(msgspec.Struct, frozen=True):
@@ -45,7 +47,7 @@ class TokenCredential(Credential, ABC):
         self._fetching: asyncio.Task[StepError | None] | None = None
 
     @abstractmethod
-    async def fetch(self, send: Send) -> Token:
+    async def fetch(self, send: AskForToken) -> Token:
         """Never runs twice at once, and no step can cancel it. Raises StepError or UnusableError."""
 
     async def apply(self, request: Request, send: Send) -> Request:
@@ -71,7 +73,7 @@ class TokenCredential(Credential, ABC):
     async def _refresh(self, send: Send) -> StepError | None:
         async def send_for_token(request: Request) -> Response:
             try:
-                return await send(request)
+                return await send(request, self.client_certificate)
             except StepError as error:
                 message = f"The token request failed. {error.message}"
                 raise StepError(error.code, message, cause=error.cause) from None

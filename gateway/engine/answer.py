@@ -13,17 +13,14 @@ class Answer(Struct, gc=False):
     reason: str
     headers: dict[str, str]
     redacted: bool
+    is_success: bool
     body: bytes | None = None  # None unless it was wanted and has been read to its end
     size: int = 0
-
-    @property
-    def is_success(self) -> bool:
-        return 200 <= self.status < 300
 
 
 def answer_from(response: ResponseReader, url: Url, redactor: Redactor | None) -> Answer:
     """`redactor` is there if the step has a credential."""
-    fields, reason, headers = response.fields, response.reason, response.headers
+    status, fields, reason, headers = response.status, response.fields, response.reason, response.headers
     if redactor is not None:
         fields = redactor.scrub(fields)
         reason = reason if reason == b"OK" else redactor.scrub(reason)
@@ -32,4 +29,6 @@ def answer_from(response: ResponseReader, url: Url, redactor: Redactor | None) -
     if redactor is not None and "set-cookie" in headers:  # a session is a credential too
         headers = {name: value for name, value in headers.items() if name != "set-cookie"}
     redacted = fields is not response.fields or reason is not response.reason
-    return Answer(url, response.status, reason.decode(errors="backslashreplace"), headers, redacted)
+    return Answer(
+        url, status, reason.decode("utf-8", "backslashreplace"), headers, redacted, 200 <= status < 300
+    )

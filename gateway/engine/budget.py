@@ -41,13 +41,17 @@ class Budget:
             raise _overloaded(
                 f"The gateway has its limit of {self.limits.max_in_flight:,} requests in flight."
             )
+        if self._callers:
+            self._check_share(caller, share, free)
+        share.requests += 1
+        self.total.requests += 1
+        return Hold(self, share)
+
+    def _check_share(self, caller: str, share: _Share, free: int) -> None:
         spec = self._callers.get(caller)
         most = (spec and spec.max_in_flight) or (free if self._is_shared else None)
         if most and share.requests >= most:
             raise _overloaded(f"This caller has its limit of {share.requests:,} requests in flight.")
-        share.requests += 1
-        self.total.requests += 1
-        return Hold(self, share)
 
     def _has_room(self, share: _Share, size: int) -> bool:
         free = self.limits.max_buffered_bytes - self.total.bytes

@@ -11,11 +11,11 @@ from gateway.engine.downloads import save_body
 from gateway.engine.intake import discard_body, read_body
 from gateway.engine.pacing import Pacer
 from gateway.engine.redirects import REDIRECTS, redirected
-from gateway.engine.side_requests import send_side_request
 from gateway.engine.visit import Visit
 from gateway.engine.volume import Download
 from gateway.model.errors import Code, StepError
-from gateway.model.http import Request, Response
+from gateway.model.http import Request
+from gateway.model.url import Url
 from gateway.outbound.connection import Connection
 from gateway.outbound.dial import dial
 from gateway.step.plan import Plan
@@ -78,7 +78,7 @@ class Call:
 
     async def _hop(self, request: Request, credential: Credential | None) -> Answer:
         visit, url, began = self._visit, request.url, monotonic()
-        hop = Hop(self.attempts, request.method, str(url.origin), elapsed_ms(visit.started))
+        hop = Hop(self.attempts, request.method, url.origin.text, elapsed_ms(visit.started))
         self.hops.append(hop)
         try:
             rule, addresses = await authorise(visit.snapshot, visit.caller, url, hop, visit.record)
@@ -89,14 +89,14 @@ class Call:
                 hop.start_ms, began = elapsed_ms(visit.started), monotonic()
             if credential is not None:
                 hop.credential = credential.id
-                request = await credential.apply(request, self._send_side_request)
+                request = await credential.apply(request, visit.send_side_request)
                 if self.plan.placeholder is not None:
                     request = self.plan.placeholder.framed(request, credential.spec)
             context = visit.snapshot.trust.context(credential.client_certificate if credential else None)
             pool, is_write = visit.gateway.pool, request.method not in self.plan.profile.repeatable_methods
             connection = pool.take(addresses, context, is_write) or await dial(addresses, context)
             try:
-                answer = await self._exchange(connection, request, is_write, hop)
+                answer = await self._exchange(connection, request, url, is_write, hop)
             finally:
                 pool.release(connection)
         finally:
@@ -107,7 +107,10 @@ class Call:
             await pacer.hear(answer.status, answer.headers.get("retry-after"))
         return answer
 
-    async def _exchange(self, connection: Connection, request: Request, is_write: bool, hop: Hop) -> Answer:
+    async def _exchange(
+        self, connection: Connection, request: Request, url: Url, is_write: bool, hop: Hop
+    ) -> Answer:
+        """`url` is without the credential, so that links resolved against it are too."""
         visit, response = self._visit, connection.response
         if (
             visit.control.hung_up
@@ -120,30 +123,21 @@ class Call:
         connection.send(request, self.plan.profile.max_response_header_bytes)
         while not response.status:
             await connection.progress()
-        answer = answer_from(response, request.url, self.redactor)
+        redactor = self.redactor
+        answer = answer_from(response, url, redactor)
         hop.status = answer.status
         hop.note_provider_id(answer.headers)
         if answer.status in REDIRECTS and response.headers.get("location"):
             self._location = response.sole_value(b"location")
         else:
             self.answer = answer
-        if answer is self.answer and (answer.is_success or self.plan.reads_error_body):
-            await self._read(connection, answer)
-        else:
+        if answer is not self.answer or not (answer.is_success or self.plan.reads_error_body):
             await discard_body(connection)
+        elif self.download is not None and answer.is_success:
+            answer.size = await save_body(connection, self.download, self.plan.max_saved_bytes, redactor)
+        else:
+            reading = self.plan.reading
+            keep = reading.bytes_needed(redactor)
+            answer.body, answer.size = await read_body(connection, reading.max_bytes, keep, visit.hold)
         self.delivery.answered(is_write, answer.status)
         return answer
-
-    async def _read(self, connection: Connection, answer: Answer) -> None:
-        visit, reading = self._visit, self.plan.reading
-        redactor = self.redactor
-        if self.download is not None and answer.is_success:
-            limit = self.plan.max_saved_bytes
-            answer.size = await save_body(connection, self.download, limit, redactor)
-            return
-        keep = reading.bytes_needed(redactor)
-        answer.body, answer.size = await read_body(connection, reading.max_bytes, keep, visit.hold)
-
-    async def _send_side_request(self, request: Request) -> Response:
-        visit = self._visit
-        return await send_side_request(visit.gateway.pool, visit.snapshot, visit.caller, request)

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Iterator
 from time import monotonic, time
-from typing import TYPE_CHECKING
 
 from gateway import __version__
 from gateway.credentials.errors import UnusableError
@@ -16,19 +15,15 @@ from gateway.engine.snapshot import Setup, Snapshot, load_snapshot
 from gateway.model.errors import Code, ProblemError
 from gateway.outbound.pool import Pool
 from gateway.policy.loading import refusal
-from gateway.policy.schema import ANONYMOUS, Traces
 from gateway.policy.secrets import SecretRef
 from gateway.policy.watched import WatchedFiles
 from gateway.state.state import State
 from gateway.telemetry.audit import AuditLog
-from gateway.telemetry.metrics import DOORS, Metrics, Reading
-from gateway.telemetry.record import Record
+from gateway.telemetry.metrics import Reading
+from gateway.telemetry.recorder import Recorder
 from gateway.workers.reader import BodyReader
 
-if TYPE_CHECKING:
-    from gateway.telemetry.traces import Tracer
-
-_LAST_WORDS_SECONDS = 2  # for interrupted steps to answer, and again for the audit log to be read
+_LAST_WORDS_SECONDS = 2  # for interrupted steps to answer, and again for token requests to end
 _DRAIN_POLL_SECONDS = 0.02
 
 
@@ -36,32 +31,23 @@ class Gateway:
     def __init__(self, setup: Setup, audit: AuditLog) -> None:
         """Raises PolicyError."""
         snapshot = load_snapshot(setup, WatchedFiles())
-        self.audit = audit
+        self._audit = audit
         self._started_at = time()
         self.state = open_state(setup, snapshot)
         self.budget = Budget(snapshot.policy)
         self.watchdog = Watchdog()
         self.pool = Pool()
         self.reader = BodyReader()
-        self.metrics = Metrics(self._readings)
+        self.recorder = Recorder(audit, snapshot.policy.file, self._readings)
         self.reloader = Reloader(setup, snapshot, self._install)
         self.other_expiries: dict[str, float] = {}  # certificates that a door holds itself
-        self._traces: Traces | None = None
-        self._tracer: Tracer | None = None
         self._install(snapshot)
 
     def check_accepting(self) -> None:
         if self.watchdog.is_draining:
             raise ProblemError(503, Code.SHUTTING_DOWN, "The gateway is shutting down.")
-        if self.audit.is_blocked:
+        if self._audit.is_blocked:
             raise ProblemError(503, Code.OVERLOADED, "The audit log is not being read.")
-
-    def report(self, record: Record, traceparent: str | None) -> None:
-        self.audit.write(record)
-        if record.door in DOORS:
-            self.metrics.count(record)
-            if self._tracer is not None:
-                self._tracer.trace(record, traceparent)
 
     async def drain(self) -> None:
         self.watchdog.drain()
@@ -74,17 +60,7 @@ class Gateway:
         self.pool.close()
         self.reader.close()
         await self.state.close()
-        self.audit.flush(_LAST_WORDS_SECONDS)
-        await self._push_counts()
-        if self._tracer is not None:
-            await asyncio.to_thread(self._tracer.close)
-
-    async def _push_counts(self) -> None:
-        settings = self.snapshot.policy.file.metrics.push
-        if settings and (counts := self.metrics.final_counts()):
-            from gateway.telemetry.push import push_counts
-
-            await asyncio.to_thread(push_counts, settings, self.metrics.name_process(), counts)
+        await self.recorder.close()
 
     async def _until_idle(self, seconds: float) -> None:
         deadline = monotonic() + seconds
@@ -94,15 +70,8 @@ class Gateway:
     def _install(self, snapshot: Snapshot) -> None:
         snapshot.keyring.keep_in(self.state)
         self.snapshot = snapshot
-        file = snapshot.policy.file
         self.budget.follow(snapshot.policy)
-        self.metrics.expect_callers(file.callers or [ANONYMOUS])
-        if file.metrics.push:
-            self.metrics.name_process()
-        if file.traces != self._traces:
-            if self._tracer is not None:
-                asyncio.get_running_loop().run_in_executor(None, self._tracer.close)
-            self._traces, self._tracer = file.traces, _tracer_for(file.traces)
+        self.recorder.follow(snapshot.policy.file)
 
     def _readings(self) -> Iterator[Reading]:
         snapshot, budget = self.snapshot, self.budget
@@ -121,8 +90,8 @@ class Gateway:
         yield Reading("buffered_bytes", "Bytes of bodies held.", budget.total.bytes)
         yield Reading("buffered_bytes_limit", "limits.max_buffered_bytes.", budget.limits.max_buffered_bytes)
         yield Reading("idle_connections", "Pooled connections to providers.", self.pool.idle_count)
-        yield Reading("audit_backlog_bytes", "Audit records not yet written.", self.audit.backlog_bytes)
-        yield Reading("audit_dropped_total", "Records of 503s lost to a blocked log.", self.audit.dropped)
+        yield Reading("audit_backlog_bytes", "Audit records not yet written.", self._audit.backlog_bytes)
+        yield Reading("audit_dropped_total", "Records of 503s lost to a blocked log.", self._audit.dropped)
         yield Reading("state_reachable", "0 if the store failed when last used.", self.state.reachable)
         yield Reading(
             "rate_local_fallback", "1 while rates are kept by each pod.", self.state.rates.local_fallback
@@ -139,11 +108,3 @@ def open_state(setup: Setup, snapshot: Snapshot) -> State:
             raise refusal(setup.policy_path, ("state", field), f"{error}.") from None
 
     return State(spec, snapshot.policy.folder, secret("password", spec.password), secret("key", spec.key))
-
-
-def _tracer_for(settings: Traces | None) -> "Tracer | None":
-    if settings is None:
-        return None
-    from gateway.telemetry.traces import Tracer
-
-    return Tracer(settings)

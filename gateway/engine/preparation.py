@@ -9,15 +9,16 @@ from gateway.step.decoding import utf8_document
 from gateway.step.plan import Plan
 from gateway.step.planning import Planner
 
-HEAVY_BYTES = 64 * 2**10  # above this, checking a document is done in a thread, so that other steps go on
-_HEAVY_TEMPLATED_BYTES = 8 * 2**10  # templates can grow to the square of their size
+# A step that may take more than a few milliseconds to check is checked in a thread, so that others go on.
+_HEAVY_BYTES = 256 * 2**10
+_HEAVY_BYTES_TO_REWRITE = 8 * 2**10  # rendering and encoding cost far more than passing JSON through
 
 
 async def plan_step(visit: Visit, data: bytes) -> Plan:
     record, policy = visit.record, visit.snapshot.policy
     planner = Planner(policy, visit.caller)
     try:
-        if len(data) > _HEAVY_TEMPLATED_BYTES and (len(data) > HEAVY_BYTES or b"{{" in data):
+        if len(data) > _HEAVY_BYTES_TO_REWRITE and _is_heavy(data):
             plan = await asyncio.to_thread(lambda: planner.plan(utf8_document(data)))
         else:
             plan = planner.plan(utf8_document(data))
@@ -30,6 +31,10 @@ async def plan_step(visit: Visit, data: bytes) -> Plan:
     if visit.hold is not None and record.request_bytes > len(data):  # templates made it grow
         visit.hold.take(record.request_bytes - len(data))
     return plan
+
+
+def _is_heavy(data: bytes) -> bool:
+    return len(data) > _HEAVY_BYTES or b'"context"' in data or b'"body_' in data
 
 
 async def attach_file(visit: Visit, plan: Plan) -> None:

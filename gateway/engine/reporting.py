@@ -16,6 +16,7 @@ from gateway.model.errors import Code, Delivery, StepError
 from gateway.step.links import parse_links
 from gateway.step.result import ErrorKind, Facts, Failure, HttpFailure, Result
 from gateway.telemetry.record import elapsed_ms
+from gateway.workers.reader import plain_json
 
 _PREVIEW_CHARACTERS = 500
 _NOTHING = Parsed("text")
@@ -37,7 +38,10 @@ async def report_answer(visit: Visit, call: Call, answer: Answer, result: Result
         result.file = await asyncio.to_thread(call.download.publish)
         parsed = Parsed("binary")
     elif answer.is_success:
-        parsed = await _parse(visit, call, answer, plan.reading, result)
+        at_once = plain_json(
+            answer.body or b"", answer.headers.get("content-type", ""), plan.reading, call.redactor
+        )
+        parsed = at_once or await _parse(visit, call, answer, plan.reading, result)
     else:
         parsed = await _parse_allowed_error(visit, call, answer, result)
     result.output = _output(visit, call, answer, parsed)
@@ -121,6 +125,12 @@ async def _parse(visit: Visit, call: Call, answer: Answer, reading: Reading, res
 
 def _output(visit: Visit, call: Call, answer: Answer, parsed: Parsed) -> object:
     facts = Facts(
-        answer.status, answer.reason, answer.headers, answer.size, parsed, elapsed_ms(visit.started)
+        answer.status,
+        answer.reason,
+        answer.headers,
+        answer.size,
+        parsed,
+        parsed.value,
+        elapsed_ms(visit.started),
     )
-    return facts.output(call.plan.profile)
+    return call.plan.profile.shape_output(facts)

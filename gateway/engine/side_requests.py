@@ -6,6 +6,7 @@ from gateway.engine.intake import read_body
 from gateway.engine.snapshot import Snapshot
 from gateway.model.errors import Code, StepError
 from gateway.model.http import Request, Response
+from gateway.model.tls import ClientCertificate
 from gateway.outbound.dial import dial
 from gateway.outbound.pool import Pool
 from gateway.step.headers import with_defaults
@@ -15,12 +16,14 @@ _MAX_HEAD_BYTES = 64 * 2**10
 _MAX_BODY_BYTES = 2**20
 
 
-async def send_side_request(pool: Pool, snapshot: Snapshot, caller: str, request: Request) -> Response:
+async def send_side_request(
+    pool: Pool, snapshot: Snapshot, caller: str, request: Request, certificate: ClientCertificate | None
+) -> Response:
     """Follows no redirect. Rules do not apply: the operator wrote this URL, not a step."""
     try:
         async with asyncio.timeout(_SECONDS):
             addresses = await snapshot.guard.check(request.url.origin, caller)
-            context = snapshot.trust.context(None)
+            context = snapshot.trust.context(certificate)
             connection = pool.take(addresses, context, must_be_fresh=True) or await dial(addresses, context)
             try:
                 headers = with_defaults(request.headers)

@@ -65,6 +65,7 @@ async def _perform(visit: Visit, call: Call, obstacle: StepError | None = None) 
     except StepError as error:
         visit.record.note_failure(error)
         await report_failure(visit, call, error, result)
+        error.__traceback__ = None  # its frames hold it, and the request's body, in a cycle
     except Exception:
         return _bug(visit, call)  # caught here too, so that the journal learns the true delivery
     result.attempt_log = attempt_log if len(attempt_log) > 1 else None

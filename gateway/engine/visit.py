@@ -6,7 +6,10 @@ from time import monotonic
 from gateway.engine.budget import Hold
 from gateway.engine.control import Control
 from gateway.engine.gateway import Gateway
+from gateway.engine.side_requests import send_side_request
 from gateway.model.errors import ProblemError, StepError
+from gateway.model.http import Request, Response
+from gateway.model.tls import ClientCertificate
 from gateway.model.url import Url
 from gateway.policy.schema import ANONYMOUS
 from gateway.telemetry.record import elapsed_ms, new_record
@@ -44,7 +47,7 @@ class Visit:
     def note_request(self, method: str, url: Url) -> None:
         """Set `record.credential` first: a path is logged only once that credential is redacted from it."""
         record = self.record
-        record.method, record.origin = method, str(url.origin)
+        record.method, record.origin = method, url.origin.text
         if url.query:
             record.query_names = url.query_names()
         if self.snapshot.policy.file.audit.paths:
@@ -55,11 +58,14 @@ class Visit:
                         url.path
                     )
 
+    async def send_side_request(self, request: Request, certificate: ClientCertificate | None) -> Response:
+        return await send_side_request(self.gateway.pool, self.snapshot, self.caller, request, certificate)
+
     def report(self) -> None:
         """Call once for each request, whatever became of it."""
         if self.record.duration_ms is None:
             self.record.duration_ms = elapsed_ms(self.started)
-        self.gateway.report(self.record, self.traceparent)
+        self.gateway.recorder.add(self.record, self.traceparent)
 
     def leave(self) -> None:
         if self.hold is not None:

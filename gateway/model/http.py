@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from msgspec import Struct
 
+from gateway.model.tls import ClientCertificate
 from gateway.model.url import Url
 
 type Headers = list[tuple[str, str]]
@@ -37,5 +38,5 @@ class Response(Struct, frozen=True, gc=False):
         return f"Response({self.status})"
 
 
-type Send = Callable[[Request], Awaitable[Response]]
+type Send = Callable[[Request, ClientCertificate | None], Awaitable[Response]]
 """One guarded exchange that follows no redirect, has its own time and size limits, and raises StepError."""

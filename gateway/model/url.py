@@ -25,7 +25,7 @@ _AMBIGUOUS_IN_AUTHORITY = re.compile(r"[\x00-\x20\x7f\\]")
 # A browser would skip the control characters and read the backslashes as slashes, and so may find a host.
 _AMBIGUOUS_REFERENCE = re.compile(r"\A[\x00-\x1f]|\A/\\|\A\\[/\\]|[\t\r\n]")
 _DNS_NAME = re.compile(r"[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63})*")
-_NEEDS_ESCAPE = re.compile(r"[^A-Za-z0-9._~!$&'()*+,;=:@/?\[\]%-]|%(?![0-9A-Fa-f]{2})")
+_NEEDS_ESCAPE = re.compile(r"[^A-Za-z0-9._~!$&'()*+,;=:@/?\[\]-](?<!%(?=[0-9A-Fa-f]{2}))")  # a lone % too
 _UNRESERVED = re.compile(r"[A-Za-z0-9._~-]*")
 
 
@@ -42,9 +42,10 @@ class Origin(Struct, frozen=True, cache_hash=True, gc=False):
     port: int
     authority: str
     literal: IPAddress | None  # set when the host is an address, not a name
+    text: str
 
     def __str__(self) -> str:
-        return f"https://{self.authority}"
+        return self.text
 
 
 class Url(Struct, frozen=True, gc=False):
@@ -96,7 +97,7 @@ def parse_url(text: str) -> Url:
     authority, path, query = parts.groups("")
     if "/." in path:
         path = remove_dot_segments(path)
-    return Url(parse_origin(authority), _escape_invalid(path) or "/", _escape_invalid(query))
+    return Url(parse_origin(authority), _escape_invalid(path) or "/", query and _escape_invalid(query))
 
 
 def resolve_reference(base: Url, reference: str) -> Url:
@@ -137,7 +138,8 @@ def parse_origin(authority: str) -> Origin:
     is_name = len(host) <= _MAX_NAME_LENGTH and _DNS_NAME.fullmatch(host)
     if not port or not (literal or is_name) or any(mark in authority for mark in "/?#"):
         raise malformed
-    return Origin(host, port, written if port == 443 else f"{written}:{port}", literal)
+    normal = written if port == 443 else f"{written}:{port}"
+    return Origin(host, port, normal, literal, f"https://{normal}")
 
 
 def remove_dot_segments(path: str) -> str:

@@ -7,7 +7,7 @@ from aiohappyeyeballs import AddrInfoType, start_connection
 
 from gateway.model.errors import Code, StepError
 from gateway.outbound.connection import Connection
-from gateway.outbound.guard import Addresses
+from gateway.outbound.guard import Addresses, CheckedAddress
 from gateway.outbound.handshake import shake_hands
 
 _NEXT_ADDRESS_SECONDS = 0.25  # RFC 8305, section 5
@@ -27,7 +27,7 @@ _VERIFY_FAILURES = {  # OpenSSL's X509_V_ERR_* codes
 }
 
 
-async def connect(addresses: Addresses) -> socket.socket:
+async def connect(addresses: Addresses) -> tuple[socket.socket, CheckedAddress]:
     """A TCP connection to whichever of the addresses answers first."""
     candidates: list[AddrInfoType] = [
         (family, socket.SOCK_STREAM, socket.IPPROTO_TCP, "", (address.ip, address.origin.port))
@@ -35,42 +35,41 @@ async def connect(addresses: Addresses) -> socket.socket:
         for family in [socket.AF_INET6 if ":" in address.ip else socket.AF_INET]
     ]
     try:
-        return await start_connection(candidates, happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS, interleave=1)
+        sock = await start_connection(
+            candidates, happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS, interleave=1, socket_factory=_new_socket
+        )
     except OSError as error:
         raise _not_connected(error) from None
-
-
-async def dial(addresses: Addresses, context: ssl.SSLContext) -> Connection:
-    sock = await connect(addresses)
     try:
         peer = socket.inet_pton(sock.family, sock.getpeername()[0])
-        address = next(each for each in addresses if each.packed == peer)
-        connection = Connection(address.ip, (address.endpoint, context))
     except OSError as error:
         sock.close()
         raise _not_connected(error) from None
+    return sock, next(each for each in addresses if each.packed == peer)
+
+
+async def dial(addresses: Addresses, context: ssl.SSLContext) -> Connection:
+    sock, address = await connect(addresses)
     try:
-        await shake_hands(sock, connection, context, address.origin.host)
+        secured = await shake_hands(sock, context, address.origin.host)
     except ssl.SSLCertVerificationError as error:
-        raise certificate_refused(error.verify_code, str(error)) from None
+        reason = _VERIFY_FAILURES.get(error.verify_code, "it is not valid for a server")
+        message = f"The server's certificate was refused: {reason}."
+        raise StepError(Code.TLS_FAILED, message, cause=str(error)) from None
     except (ssl.SSLEOFError, ssl.SSLSyscallError) as error:
         raise _not_connected(error) from None
     except ssl.SSLError as error:
-        raise handshake_failed(str(error)) from None
+        message = "The TLS handshake failed. The server must speak TLS 1.2 or newer on this port."
+        raise StepError(Code.TLS_FAILED, message, cause=str(error)) from None
     except OSError as error:
         raise _not_connected(error) from None
-    connection.check_open()  # a server that has hung up already has been sent nothing
-    return connection
+    return Connection(secured, address.ip, (address.endpoint, context))
 
 
-def certificate_refused(verify_code: int, cause: str) -> StepError:
-    reason = _VERIFY_FAILURES.get(verify_code, "it is not valid for a server")
-    return StepError(Code.TLS_FAILED, f"The server's certificate was refused: {reason}.", cause=cause)
-
-
-def handshake_failed(cause: str) -> StepError:
-    message = "The TLS handshake failed. The server must speak TLS 1.2 or newer on this port."
-    return StepError(Code.TLS_FAILED, message, cause=cause)
+def _new_socket(candidate: AddrInfoType) -> socket.socket:
+    sock = socket.socket(*candidate[:3])
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return sock
 
 
 def _not_connected(error: OSError) -> StepError:

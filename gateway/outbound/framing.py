@@ -13,7 +13,7 @@ import httptools
 from gateway.model.errors import Code, StepError
 from gateway.model.http import Request
 
-_EXPECTS_BODY = frozenset({"POST", "PUT", "PATCH"})  # RFC 9110, section 8.6
+EXPECTS_BODY = frozenset({"POST", "PUT", "PATCH"})  # RFC 9110, section 8.6
 _NO_BODY = frozenset({204, 304})
 
 
@@ -21,12 +21,13 @@ class _BeyondResponseError(Exception):
     """Stops the parser from inside a callback."""
 
 
-def request_head(request: Request) -> bytes:
-    url, lines = request.url, [f"{name}: {value}\r\n" for name, value in request.headers]
-    if request.body or request.method in _EXPECTS_BODY:
-        lines.append(f"Content-Length: {len(request.body)}\r\n")
-    head = f"{request.method} {url.target} HTTP/1.1\r\nHost: {url.origin.authority}\r\n{''.join(lines)}\r\n"
-    return head.encode()
+def request_head(request: Request, is_framed: bool = False) -> bytes:
+    """With `is_framed`, the request's own headers say how long its body is."""
+    url, headers = request.url, request.headers
+    if not is_framed and (request.body or request.method in EXPECTS_BODY):
+        headers = [*headers, ("Content-Length", str(len(request.body)))]
+    start = f"{request.method} {url.target} HTTP/1.1\r\nHost: {url.origin.authority}"
+    return "\r\n".join([start, *map(": ".join, headers), "\r\n"]).encode("utf-8", "surrogateescape")
 
 
 def header_map(fields: bytes, errors: str) -> dict[str, str]:

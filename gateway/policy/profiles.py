@@ -1,11 +1,13 @@
 """A profile is one workflow engine's defaults, limits and output shape. They are data, in `policies/`."""
 
+from collections.abc import Callable
 from functools import cache, cached_property
+from operator import attrgetter
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, structs
+from msgspec import Meta, defstruct, structs
 
 from gateway.content.reading import ParsingRules, Reading
 from gateway.policy.retry import RetryPolicy
@@ -58,6 +60,14 @@ class Profile(Section, frozen=True, kw_only=True, dict=True):
     parsing: ParsingRules
     output: str | dict[str, str]  # one fact of the answer, or a name for each of several
     on_error_status: Literal["status", "output", "http", "body"] = "status"
+
+    @cached_property
+    def shape_output(self) -> Callable[[Any], Any]:
+        """From an answer's facts to `output`. A Struct leaves out the facts that are UNSET."""
+        if isinstance(self.output, str):
+            return attrgetter(self.output)
+        pick, shape = attrgetter(*self.output.values()), defstruct("Output", list(self.output), gc=False)
+        return lambda facts: shape(*pick(facts))
 
     @cached_property
     def reading(self) -> Reading:

@@ -7,13 +7,13 @@ from msgspec import Struct
 from gateway.model.errors import Code, ProblemError, StepError
 from gateway.model.http import CONTROL_IN_VALUE, TOKEN, Headers
 from gateway.model.url import Origin, Url, UrlError, parse_origin, parse_url
-from gateway.outbound.framing import _EXPECTS_BODY
+from gateway.outbound.framing import EXPECTS_BODY
 from gateway.policy.credentials import CredentialSpec
 from gateway.policy.headers import fold
 from gateway.policy.policy import Policy
 from gateway.policy.rules import Rule
 from gateway.step.headers import CONTROL_CHARACTER
-from gateway.step.selection import _UNAVAILABLE
+from gateway.step.selection import NO_SUCH_CREDENTIAL
 
 SELECTOR = "stepguard-connection"
 
@@ -124,7 +124,7 @@ def has_one_verdict(policy: Policy, caller: str, origin: Origin) -> bool:
 
 def usable_credential(policy: Policy, credential_id: str, caller: str, origin: Origin) -> str:
     if policy.credential_for(credential_id, caller, origin) is None:
-        raise ProblemError(403, "unknown_credential", _UNAVAILABLE)
+        raise ProblemError(403, "unknown_credential", NO_SUCH_CREDENTIAL)
     return credential_id
 
 
@@ -156,14 +156,14 @@ def framing(head: Head, body: bytes | None) -> Headers:
     length = head.length if body is None else len(body)
     if length is None:
         return [("Transfer-Encoding", "chunked")]
-    return [("Content-Length", str(length))] if length or head.method in _EXPECTS_BODY else []
+    return [("Content-Length", str(length))] if length or head.method in EXPECTS_BODY else []
 
 
 def taints_connection(head: Head, rule: Rule | None) -> bool:
     """Whether the connection that carries this request is unfit for anyone else's."""
     if head.wants_websocket:
         return True
-    if head.method not in _EXPECTS_BODY and head.length != 0:
+    if head.method not in EXPECTS_BODY and head.length != 0:
         return True  # some servers leave such a body unread, and take it for the next request
     is_passed = rule is not None and rule.client_auth == "pass"
     return is_passed and head.by_name.get("authorization", "").lower().startswith(_TIED_TO_CONNECTION)

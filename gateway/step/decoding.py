@@ -44,7 +44,7 @@ def check_nesting(data: bytes) -> None:
         return
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_AS_DEPTH_CHANGES, _NOT_STRUCTURE)
     changes = memoryview(_STRING.sub(b"", marks.replace(b'""', b""))).cast("b")
-    if any(depth > MAX_NESTING for depth in accumulate(changes)):
+    if max(accumulate(changes), default=0) > MAX_NESTING:
         raise invalid("", "too_deep", f"Objects and lists may nest {MAX_NESTING} deep at most.")
 
 

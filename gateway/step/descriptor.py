@@ -19,7 +19,7 @@ _Delimiter = Annotated[
 ]
 
 
-class _Part(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+class _Part(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True, gc=False):
     pass
 
 

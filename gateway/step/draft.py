@@ -23,7 +23,7 @@ _TOO_MANY_PAIRS = (
 _ROW_KEYS = (("name", "value"), ("Key", "Value"), ("Name", "Value"), ("key", "value"))
 
 
-class Draft(Struct):
+class Draft(Struct, gc=False):
     parameters: Parameters
     profile: Profile
     context: Context | None  # None: `{{` is plain text

@@ -39,9 +39,8 @@ def reading_of(draft: Draft, files: Files) -> Reading:
     )
 
 
-def destination_of(draft: Draft) -> str | None:
-    path = draft.parameters.save_to
-    return None if path is None else draft.faults.attempt(draft.render, render_file_path, path, "save_to")
+def destination_of(draft: Draft, path: str) -> str | None:
+    return draft.faults.attempt(draft.render, render_file_path, path, "save_to")
 
 
 def _check_expressions(draft: Draft) -> None:

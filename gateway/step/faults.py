@@ -15,10 +15,10 @@ class Faults(list[Fault]):
         if len(self) >= MOST_FAULTS:
             raise InvalidStepError(self)
 
-    def attempt[**P, T](self, check: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
+    def attempt[*A, T](self, check: Callable[[*A], T], *args: *A) -> T | None:
         """What `check` returns, or None with its faults noted."""
         try:
-            return check(*args, **kwargs)
+            return check(*args)
         except InvalidStepError as error:
             faults = error.faults
         for fault in faults:

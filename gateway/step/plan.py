@@ -21,7 +21,7 @@ from gateway.step.placeholders import Placeholder
 _TRACING = frozenset({"traceparent", "tracestate", "baggage"})
 
 
-class Plan(Struct, kw_only=True):
+class Plan(Struct, gc=False):
     step: Step
     profile: Profile
     method: str

@@ -89,7 +89,7 @@ class Planner:
         if method not in profile.methods:
             faults.add("method", "invalid_value", f"Expected one of: {', '.join(profile.methods)}.")
         url = target_url(draft)
-        headers = draft.pairs(given.headers, "headers")
+        headers = draft.pairs(given.headers, "headers") if given.headers else []
         placeholder = take_placeholder(draft, headers) if profile.secret_placeholders else None
         spec = faults.attempt(select_credential, draft, step, placeholder, url, policy, self._caller)
         if spec is not None and spec.query_name and url is not None:
@@ -106,22 +106,19 @@ class Planner:
             body = faults.attempt(request_body, draft, header_value(headers, "content-type"))
         if body is not None:
             headers = [header for header in headers if header[0].lower() != "content-type"]
-        timeout, reading, save_to = (
-            timeout_of(draft),
-            reading_of(draft, policy.file.files),
-            destination_of(draft),
-        )
+        timeout, reading = timeout_of(draft), reading_of(draft, policy.file.files)
+        save_to = None if given.save_to is None else destination_of(draft, given.save_to)
         if isinstance(body, Attachment) or save_to is not None:
             self._check_paths(method, body, save_to)
         if url is None:
             return None
         return Plan(
-            step=step,
-            profile=profile,
-            method=method,
-            url=url,
-            headers=headers,
-            stripped_headers=stripped,
+            step,
+            profile,
+            method,
+            url,
+            headers,
+            stripped,
             body=body if isinstance(body, Body) else None,
             attachment=body if isinstance(body, Attachment) else None,
             credential_id=placeholder.credential_id if placeholder else step.connection_id,

@@ -1,16 +1,12 @@
 """What a runner gets back."""
 
-from collections.abc import Callable
-from functools import cache
 from http import HTTPStatus
-from operator import attrgetter
 from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
 from gateway.content.reading import Parsed
 from gateway.model.errors import Code, Delivery, Fault, InvalidStepError, ProblemError
-from gateway.policy.profiles import Profile
 
 type ErrorKind = Literal["configuration", "request_body", "transport", "response"]
 
@@ -89,11 +85,8 @@ class Facts(Struct, gc=False):
     headers: dict[str, str]
     size: int
     parsed: Parsed
-    duration_ms: float = 0
-
-    @property
-    def body(self) -> Any:
-        return self.parsed.value
+    body: Any
+    duration_ms: float
 
     @property
     def is_success(self) -> bool:
@@ -110,15 +103,3 @@ class Facts(Struct, gc=False):
     @property
     def content_encoding(self) -> str | UnsetType:
         return UNSET if self.parsed.content is UNSET else "base64"
-
-    def output(self, profile: Profile) -> Any:
-        if isinstance(profile.output, str):
-            return _getter(profile.output)(self)
-        return {
-            key: value for key, fact in profile.output.items() if (value := _getter(fact)(self)) is not UNSET
-        }
-
-
-@cache
-def _getter(fact: str) -> Callable[[Facts], Any]:
-    return attrgetter(fact)

@@ -14,7 +14,7 @@ from gateway.step.placeholders import Placeholder
 from gateway.step.target import UNKNOWN_ORIGIN
 
 # One message for three causes, so that a caller cannot learn which credentials others have.
-_UNAVAILABLE = "No credential of this name may be used by this caller at this origin."
+NO_SUCH_CREDENTIAL = "No credential of this name may be used by this caller at this origin."
 
 
 def select_profile(step: Step, policy: Policy) -> Profile:
@@ -47,10 +47,11 @@ def select_credential(
         origin = None if url is None or url.origin == UNKNOWN_ORIGIN else url.origin
         spec = policy.credential_for(credential_id, caller, origin)
         if spec is None:
-            raise invalid(field, "unknown_credential", _UNAVAILABLE)
+            raise invalid(field, "unknown_credential", NO_SUCH_CREDENTIAL)
         if placeholder is not None:
             _check_placeholder(placeholder, spec, field)
-    if draft.parameters.credential_type not in (None, spec.kind if spec else "none"):
+    declared = draft.parameters.credential_type
+    if declared is not None and declared != (spec.kind if spec else "none"):
         message = "This must be the type of the credential that connection_id selects, or none without one."
         draft.faults.add("credential_type", "wrong_credential_type", message)
     return spec

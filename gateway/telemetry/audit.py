@@ -5,7 +5,7 @@ import os
 import select
 import threading
 import time
-from collections import deque
+from queue import SimpleQueue
 
 import msgspec
 
@@ -13,23 +13,22 @@ from gateway.telemetry.record import Record
 
 log = logging.getLogger(__name__)
 
-_BATCH_SECONDS = 0.02
+_POLL_SECONDS = 0.005
 _BACKLOG_BYTES = 16 * 2**20
 _RETRY_SECONDS = 1
 
-_encode = msgspec.json.Encoder().encode
+_encode_lines = msgspec.json.Encoder().encode_lines
 
 
 class AuditLog:
     def __init__(self, fd: int) -> None:
         self.dropped = 0
         self._fd = fd
-        self._lines: deque[bytes] = deque()
+        self._batches: SimpleQueue[bytes] = SimpleQueue()
         # Each total has one writing thread, so neither needs a lock.
         self._queued_bytes = 0
         self._written_bytes = 0
         self._failing = False
-        self._pending = threading.Event()
         threading.Thread(target=self._write_forever, name="audit", daemon=True).start()
 
     @property
@@ -41,28 +40,24 @@ class AuditLog:
         """Nothing may be sent unrecorded, so the gateway takes no work while this holds."""
         return self._failing or self._queued_bytes - self._written_bytes > _BACKLOG_BYTES
 
-    def write(self, record: Record) -> None:
-        if record.problem_status and self.backlog_bytes > _BACKLOG_BYTES:
-            self.dropped += 1  # only records of requests that were turned away, and so sent nothing
-            return
-        line = _encode(record)
-        self._queued_bytes += len(line) + 1
-        self._lines.append(line)
-        if not self._pending.is_set():
-            self._pending.set()
+    def write(self, records: list[Record]) -> None:
+        if self.backlog_bytes > _BACKLOG_BYTES:
+            kept = [record for record in records if not record.problem_status]
+            self.dropped += len(records) - len(kept)  # those were turned away, and so sent nothing
+            records = kept
+        if lines := _encode_lines(records):
+            self._queued_bytes += len(lines)
+            self._batches.put(lines)
 
     def flush(self, seconds: float) -> None:
         """Blocks until all is written, or for `seconds`."""
         deadline = time.monotonic() + seconds
         while self.backlog_bytes and time.monotonic() < deadline:
-            time.sleep(_BATCH_SECONDS / 4)
+            time.sleep(_POLL_SECONDS)
 
     def _write_forever(self) -> None:
-        while self._pending.wait():
-            self._pending.clear()
-            batch = [self._lines.popleft() for _ in range(len(self._lines))]
-            self._write_all(memoryview(b"\n".join([*batch, b""])))
-            time.sleep(_BATCH_SECONDS)
+        while True:
+            self._write_all(memoryview(self._batches.get()))
 
     def _write_all(self, data: memoryview) -> None:
         while data:

@@ -1,6 +1,7 @@
 """The one record of a request. It never holds a body, a header's value, a query's values or a secret."""
 
 from datetime import UTC, datetime
+from functools import lru_cache
 from random import getrandbits
 from time import monotonic, time_ns
 
@@ -92,6 +93,9 @@ def elapsed_ms(since: float) -> float:
 
 def new_request_id() -> str:
     """A ULID, so ids sort by time. Its random part uses only the digits that hexadecimal shares with it."""
-    ms, p = time_ns() // 1_000_000, _PAIRS
-    moment = f"{p[ms >> 40]}{p[ms >> 30 & 1023]}{p[ms >> 20 & 1023]}{p[ms >> 10 & 1023]}{p[ms & 1023]}"
-    return moment + getrandbits(64).to_bytes(8).hex().upper()
+    return _moment(time_ns() // 1_000_000) + getrandbits(64).to_bytes(8).hex().upper()
+
+
+@lru_cache(maxsize=1)
+def _moment(milliseconds: int) -> str:
+    return "".join([_PAIRS[milliseconds >> shift & 1023] for shift in (40, 30, 20, 10, 0)])

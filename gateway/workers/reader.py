@@ -3,14 +3,13 @@
 from msgspec.structs import replace
 
 from gateway.content.json import json_value
-from gateway.content.media import MediaType, parse_media_type
+from gateway.content.media import parse_media_type
 from gateway.content.reading import Parsed, Reading, Scrubber, choose_format
 from gateway.content.text import UTF_8
 from gateway.model.errors import Code, StepError
 from gateway.workers import jobs
 from gateway.workers.pipeline import Pipeline
 from gateway.workers.pool import Pool
-from gateway.workers.scrubbing import SLICE
 
 _QUICK_OUTPUT = 2**20
 _PREVIEW_BYTES = 16 * 1024
@@ -38,14 +37,13 @@ class BodyReader:
         more: bool = False,
     ) -> Parsed:
         """With `more`, `body` is only the start: at least `keep_bytes` and the scrubber's reach."""
-        media = parse_media_type(content_type)
-        chosen = choose_format(media, reading)
-        if chosen == "json" and not more and (parsed := _plain_json(body, media, reading, scrubber)):
-            return parsed
         if scrubber is not None:
             # A refusal names the type in lower case, where no later search would find an echo.
-            media = parse_media_type(scrubber.scrub(content_type.encode(errors="replace")).decode())
-        return await Pipeline(self._run, media, reading, scrubber, more).read(body, chosen)
+            content_type = scrubber.scrub(content_type.encode(errors="replace")).decode()
+        media = parse_media_type(content_type)
+        return await Pipeline(self._run, media, reading, scrubber, more).read(
+            body, choose_format(media, reading)
+        )
 
     async def preview(
         self,
@@ -81,15 +79,18 @@ class BodyReader:
         return await (self._light if is_light else self._heavy).run(job, data)
 
 
-def _plain_json(body: bytes, media: MediaType, reading: Reading, scrubber: Scrubber | None) -> Parsed | None:
-    """The common case in one go: small, clean JSON in UTF-8, wanted as it is. None for anything else."""
+def plain_json(body: bytes, content_type: str, reading: Reading, scrubber: Scrubber | None) -> Parsed | None:
+    """The common case without a wait: small, clean JSON in UTF-8, wanted as it is. None for anything else."""
+    media = parse_media_type(content_type)
     if (
-        len(body) > min(SLICE, reading.keep_bytes or SLICE)
+        len(body) > jobs.QUICK_PASS
+        or (reading.keep_bytes is not None and len(body) > reading.keep_bytes)
+        or choose_format(media, reading) != "json"
         or media.charset not in (None, UTF_8)
         or reading.output_mapping is not None
         or reading.success_when is not None
+        or (scrubber is not None and scrubber.suspects(body))
         or (value := json_value(body)) is None
-        or (scrubber is not None and scrubber.scrub(body) is not body)
     ):
         return None
     try:

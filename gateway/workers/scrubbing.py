@@ -5,25 +5,26 @@ import asyncio
 from gateway.content.reading import Scrubber
 from gateway.content.text import cut
 
-SLICE = 64 * 1024
+SLICE = 256 * 1024
+_SEARCHED_ON_THE_LOOP = 4 * 1024
 
 
 async def scrub(data: bytes, scrubber: Scrubber | None) -> bytes:
-    """The same object if there is no echo. Data that fits one slice never suspends."""
+    """The same object if there is no echo."""
     if scrubber is None:
         return data
     if len(data) <= SLICE:
-        return scrubber.scrub(data)
+        return await _scrub_slice(data, scrubber)
     size = max(SLICE, 2 * scrubber.reach)
     pieces: list[bytes | memoryview] = []
     start, changed = 0, False
     while start < len(data):
         end = start + size
-        while end < len(data) and _splits_an_echo(data, end, scrubber):
+        while end < len(data) and await _splits_an_echo(data, end, scrubber):
             end += scrubber.reach // 2 + 1
             await asyncio.sleep(0)
         piece = data[start:end]
-        clean = scrubber.scrub(piece)
+        clean = await _scrub_slice(piece, scrubber)
         changed |= clean is not piece
         pieces.append(memoryview(data)[start:end] if clean is piece else clean)
         start = end
@@ -32,11 +33,22 @@ async def scrub(data: bytes, scrubber: Scrubber | None) -> bytes:
     return await asyncio.to_thread(lambda: b"".join([bytes(piece) for piece in pieces])) if changed else data
 
 
-def _splits_an_echo(data: bytes, at: int, scrubber: Scrubber) -> bool:
+async def _scrub_slice(data: bytes, scrubber: Scrubber) -> bytes:
+    """Following up a suspicion can take a microsecond a byte, if the data is made for it."""
+    if not scrubber.suspects(data):
+        return data
+    if len(data) <= _SEARCHED_ON_THE_LOOP:
+        return scrubber.scrub(data)
+    return await asyncio.to_thread(scrubber.scrub, data)
+
+
+async def _splits_an_echo(data: bytes, at: int, scrubber: Scrubber) -> bool:
     before, after = data[at - scrubber.reach : at], data[at : at + scrubber.reach]
     around = before + after
-    clean = scrubber.scrub(around)
-    return clean is not around and clean != scrubber.scrub(before) + scrubber.scrub(after)
+    clean = await _scrub_slice(around, scrubber)
+    if clean is around:
+        return False
+    return clean != await _scrub_slice(before, scrubber) + await _scrub_slice(after, scrubber)
 
 
 def without_open_end(text: bytes, scrubber: Scrubber | None) -> bytes:

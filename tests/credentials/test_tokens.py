@@ -42,7 +42,7 @@ class Endpoint:
         self.open = asyncio.Event()
         self.open.set()
 
-    async def __call__(self, request):
+    async def __call__(self, request, certificate):
         self.requests.append(request)
         await self.open.wait()
         if self.error:

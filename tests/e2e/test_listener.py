@@ -4,7 +4,7 @@ import json
 import socket
 import ssl
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psutil
 import pytest
@@ -182,7 +182,7 @@ def test_the_door_speaks_tls(world, host):
     logged, step = gateway.stderr, step_for(world.api, "hello")
     with RawClient(gateway.port):
         pass  # as a TCP probe does
-    with RawClient(gateway.port) as plain:
+    with RawClient(gateway.port) as plain, suppress(ConnectionResetError):
         assert not plain.send(post(step)).sock.recv(4096).startswith(b"HTTP")
     for _ in range(20):  # the request may arrive together with the end of the handshake
         with RawClient(gateway.port, context) as client:

@@ -1,11 +1,12 @@
-"""What the dial, the connection and the pool assume about aiofastnet, on real sockets."""
+"""The dial, the connection and the pool, on real sockets."""
 
 import asyncio
 import gc
 import socket
+import ssl
 import time
 import weakref
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 import uvloop
@@ -34,7 +35,6 @@ class Way:
         self._guard = Guard(Network(private_exceptions=(opening,)), OwnEndpoints(), resolver)
         self.url = parse_url(f"https://api.test:{port}/")
         self.context = TrustStore(world.ca_file.read_text()).context(None)
-        self.context._aiofastnet_force_fallback_ssl = world.uses_fallback
 
     async def addresses(self):
         return await self._guard.check(self.url.origin, "acme")
@@ -51,11 +51,9 @@ class Way:
         return connection
 
 
-@pytest.fixture(params=["direct", "fallback"])
-def world(tmp_path, request):
-    """aiofastnet has a second TLS engine, for a Python that is linked statically, as uv's is."""
+@pytest.fixture
+def world(tmp_path):
     with closing(World(tmp_path)) as world:
-        world.uses_fallback = request.param == "fallback"
         yield world
 
 
@@ -95,17 +93,17 @@ def bytes_until_the_end(sock):
 
 
 async def test_a_handshake_that_is_given_up_leaves_nothing_behind(world, listener, caplog):
-    def transports():
+    def open_sockets():
         gc.collect()
-        return sum(type(each).__name__.startswith("SSLTransport") for each in gc.get_objects())
+        return sum(isinstance(each, ssl.SSLSocket) and each.fileno() >= 0 for each in gc.get_objects())
 
-    way, before = Way(world, listener.getsockname()[1]), transports()
+    way, before = Way(world, listener.getsockname()[1]), open_sockets()
     await way.addresses()
     for _ in range(3):
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(way.send(), 0.05)
     await asyncio.sleep(0.05)
-    assert transports() <= before
+    assert open_sockets() <= before
     assert not caplog.records
 
 
@@ -134,7 +132,8 @@ async def test_a_closure_alert_right_behind_a_backlog_ends_the_body(world, liste
         with accept_tls(world, listener) as sock:
             sock.recv(4096)
             sock.sendall(b"HTTP/1.1 200 OK\r\n\r\n" + b"x" * 70_000)
-            sock.unwrap()  # waits for our own alert, so no FIN comes to the rescue
+            with suppress(OSError):
+                sock.unwrap()  # waits for us to close, so no FIN comes to the rescue
 
     serving = asyncio.create_task(asyncio.to_thread(serve))
     connection, size = await Way(world, listener.getsockname()[1]).send(), 0

@@ -115,7 +115,7 @@ class Api:
         self.requests.append(seen)
         script = self._script.get(seen.path) or [reply({"ok": True})]
         answer = script.pop(0) if len(script) > 1 else script[0]
-        answer = answer(seen) if callable(answer) else answer
+        answer = (answer(seen) if callable(answer) else answer) or b""
         for piece in [answer] if answer in (CLOSE, RESET) or isinstance(answer, bytes) else answer:
             if piece is RESET:
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

@@ -21,6 +21,9 @@ class PlainScrubber:
         self.secret = secret.encode()
         self.reach = len(self.secret)
 
+    def suspects(self, data):
+        return [self.secret] if self.secret in data else []
+
     def scrub(self, data):
         return data.replace(self.secret, b"REDACTED") if self.secret in data else data
 

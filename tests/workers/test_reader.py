@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from gateway.content.reading import Reading
 from gateway.credentials.redaction import Redactor
 from gateway.model.errors import StepError
-from gateway.workers.reader import BodyReader
+from gateway.model.values import decode_exact, encode
+from gateway.workers.reader import BodyReader, plain_json
 from tests.support.bodies import FLOWRUNNER, LOOPFOUR, RELAY, STRICT, PlainScrubber, page_of, pdf_of
 
 JSON, FORM, XML = "application/json", "application/x-www-form-urlencoded", "application/xml"
@@ -193,6 +194,27 @@ def test_small_json_never_suspends(reader, options):
     with pytest.raises(StopIteration) as done:
         reader.read(b'{"a": {"id": 7}}', JSON, reading, SCRUBBER).send(None)
     assert bytes(done.value.value.value) == b'{"a": {"id": 7}}'
+
+
+@pytest.mark.parametrize("rules", [STRICT, LOOPFOUR])
+@pytest.mark.parametrize(
+    ("body", "content_type", "is_plain"),
+    [
+        (b' {"a": 1e400, "b": "\xc3\xa9"}\n', JSON, True),
+        (b"{}", "text/plain", False),
+        (b"{}", f"{JSON}; charset=utf-16", False),
+        (b'"\xff"', JSON, False),
+        (b"\xef\xbb\xbf{}", JSON, False),
+        (b"", JSON, False),
+        (b'"%b"' % SCRUBBER.secret, JSON, False),
+    ],
+)
+async def test_the_quick_way_agrees_or_declines(reader, rules, body, content_type, is_plain):
+    arguments = body, content_type, Reading(rules=rules, max_bytes=1000), SCRUBBER
+    quick = plain_json(*arguments)
+    assert (quick is not None) is is_plain
+    if is_plain:
+        assert decode_exact(encode(quick)) == decode_exact(encode(await reader.read(*arguments)))
 
 
 async def test_mapping_sees_the_parsed_body(read):

@@ -5,8 +5,8 @@ from datetime import datetime
 
 from gateway.credentials.assertions import Signer
 from gateway.credentials.credential import Secrets
-from gateway.credentials.tokens import Token, TokenCredential, fields_of, no_token, token_from
-from gateway.model.http import Request, Send
+from gateway.credentials.tokens import AskForToken, Token, TokenCredential, fields_of, no_token, token_from
+from gateway.model.http import Request
 from gateway.model.url import parse_url
 from gateway.model.values import encode
 from gateway.policy.credentials import GithubAppSpec
@@ -19,7 +19,7 @@ class GithubApp(TokenCredential):
         super().__init__(name, spec, secrets)
         self._signer = Signer(secrets["private_key"])
 
-    async def fetch(self, send: Send) -> Token:
+    async def fetch(self, send: AskForToken) -> Token:
         spec, now = self.spec, int(time.time())
         # GitHub allows ten minutes. Both ends are a minute early, for clock drift.
         assertion = await self._signer.sign({"iss": str(spec.app_id), "iat": now - 60, "exp": now + 540})

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 
 from gateway.credentials.credential import Secrets
 from gateway.credentials.oauth import Client, granted_token
-from gateway.credentials.tokens import Token, TokenCredential
-from gateway.model.http import Send
+from gateway.credentials.tokens import AskForToken, Token, TokenCredential
 from gateway.policy.credentials import ClientCredentialsSpec
 
 
@@ -14,7 +13,7 @@ class ClientCredentials(TokenCredential):
         super().__init__(name, spec, secrets)
         self._client = Client(spec, self._text("client_id", spec.client_id), secrets["client_secret"])
 
-    async def fetch(self, send: Send) -> Token:
+    async def fetch(self, send: AskForToken) -> Token:
         return granted_token(await send(self._client.request("client_credentials")))
 
     def exposed(self) -> Iterable[str]:

@@ -9,8 +9,7 @@ from gateway.credentials.assertions import Signer
 from gateway.credentials.credential import Secrets
 from gateway.credentials.errors import UnusableError
 from gateway.credentials.oauth import grant_request, granted_token
-from gateway.credentials.tokens import Token, TokenCredential
-from gateway.model.http import Send
+from gateway.credentials.tokens import AskForToken, Token, TokenCredential
 from gateway.model.url import UrlError, parse_url
 from gateway.policy.credentials import JwtBearerSpec
 
@@ -44,7 +43,7 @@ class JwtBearer(TokenCredential):
         claims = {"iss": issuer, "sub": spec.subject, "aud": audience, "scope": " ".join(spec.scopes)}
         self._claims = {claim: value for claim, value in claims.items() if value}
 
-    async def fetch(self, send: Send) -> Token:
+    async def fetch(self, send: AskForToken) -> Token:
         now = int(time.time())
         fresh = {"iat": now, "exp": now + _ASSERTION_SECONDS, "jti": str(uuid4())}
         form = {"grant_type": _GRANT_TYPE, "assertion": await self._signer.sign({**self._claims, **fresh})}

@@ -15,9 +15,8 @@ import msgspec
 from gateway.credentials.credential import Secrets, one_line
 from gateway.credentials.keeping import Kept
 from gateway.credentials.oauth import Client, granted_token
-from gateway.credentials.tokens import Token, TokenCredential, fields_of
+from gateway.credentials.tokens import AskForToken, Token, TokenCredential, fields_of
 from gateway.model.errors import Code, StepError, StoreError
-from gateway.model.http import Send
 from gateway.model.values import encode
 from gateway.policy.credentials import RefreshTokenSpec
 
@@ -45,7 +44,7 @@ class RefreshToken(TokenCredential):
         self._first = self._latest = one_line("refresh_token", secrets["refresh_token"])
         self._unstored: tuple[str, _Grant] | None = None  # a spent token, and what was had for it
 
-    async def fetch(self, send: Send) -> Token:
+    async def fetch(self, send: AskForToken) -> Token:
         assert self.keeper is not None
         # Named after the first token, so that a new one in the policy starts afresh, and a rename does not.
         name = sha256(f"refresh token {self._first}".encode()).hexdigest()
@@ -74,7 +73,7 @@ class RefreshToken(TokenCredential):
         self._follow(grant)
         return grant
 
-    async def _spend(self, refresh_token: str, kept: Kept, send: Send) -> Token:
+    async def _spend(self, refresh_token: str, kept: Kept, send: AskForToken) -> Token:
         asked_at = time.time()
         response = await send(self._client.request("refresh_token", refresh_token=refresh_token))
         successor = fields_of(response).get("refresh_token") if 200 <= response.status < 300 else None

@@ -113,7 +113,7 @@ def test_mitmdumps_options_and_addons_change_nothing(world, is_reckless):
 
 
 def test_nothing_of_the_door_is_loaded_when_it_is_off(world):
-    ours = "('addons.proxy_door', 'gateway.proxy', 'gateway.outbound.streaming')"
+    ours = "('addons.proxy_door', 'gateway.proxy', 'gateway.outbound.switching')"
     report = f"print('loaded', [name for name in sys.modules if name.startswith({ours})], file=sys.stderr)"
     gateway = world.gateway(prelude=f"import atexit, sys; atexit.register(lambda: {report})")
     assert gateway.stop() == 0
