@@ -160,6 +160,7 @@ def _stop_script_reloading() -> None:
 def _tune_interpreter() -> None:
     gc.freeze()  # what start-up made lives for ever, so no collection need look at it again
     gc.set_threshold(20_000)
+    gc.enable()
     sys.setswitchinterval(0.0005)  # the loop waits this long, at each system call, for a busy thread
     with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

@@ -1,17 +1,24 @@
 """The one place that opens a connection for a step."""
 
+import asyncio
 import socket
 import ssl
+from weakref import WeakValueDictionary
 
 from aiohappyeyeballs import AddrInfoType, start_connection
 
 from gateway.model.errors import Code, StepError
+from gateway.model.url import Origin
 from gateway.outbound.connection import Connection
 from gateway.outbound.guard import Addresses, CheckedAddress
 from gateway.outbound.handshake import shake_hands
 
 _NEXT_ADDRESS_SECONDS = 0.25  # RFC 8305, section 5
 _MOST_ADDRESSES_TRIED = 16
+# For each origin. In a burst, thousands of handshakes would share the CPU and all finish last.
+_DIALS_AT_ONCE = 256
+
+_turns: WeakValueDictionary[Origin, asyncio.Semaphore] = WeakValueDictionary()
 
 _UNKNOWN_ISSUER = (
     "its issuer is not trusted. The server may have left out an intermediate certificate, "
@@ -49,6 +56,11 @@ async def connect(addresses: Addresses) -> tuple[socket.socket, CheckedAddress]:
 
 
 async def dial(addresses: Addresses, context: ssl.SSLContext) -> Connection:
+    async with _turns.setdefault(addresses[0].origin, asyncio.Semaphore(_DIALS_AT_ONCE)):
+        return await _dial(addresses, context)
+
+
+async def _dial(addresses: Addresses, context: ssl.SSLContext) -> Connection:
     sock, address = await connect(addresses)
     try:
         secured = await shake_hands(sock, context, address.origin.host)

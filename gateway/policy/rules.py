@@ -86,9 +86,9 @@ class Rulebook:
         shelves = self._shelves(caller, url.origin.host)
         if not shelves:
             return self._default
-        resolved, *others = readings(url.path)
-        verdict = self._first_match(shelves, method, url.origin.port, resolved)
-        for path in others:
+        paths = readings(url.path)
+        verdict = self._first_match(shelves, method, url.origin.port, paths[0])
+        for path in paths[1:]:
             other = self._first_match(shelves, method, url.origin.port, path)
             if verdict.allowed and not other.allowed:
                 return other

@@ -42,7 +42,9 @@ def check_nesting(data: bytes) -> None:
     """Comes before any decoding, which recurses."""
     if len(data) <= MAX_NESTING or data.count(b"{") + data.count(b"[") <= MAX_NESTING:
         return
-    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_AS_DEPTH_CHANGES, _NOT_STRUCTURE)
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = data.translate(_AS_DEPTH_CHANGES, _NOT_STRUCTURE)
     changes = memoryview(_STRING.sub(b"", marks.replace(b'""', b""))).cast("b")
     if max(accumulate(changes), default=0) > MAX_NESTING:
         raise invalid("", "too_deep", f"Objects and lists may nest {MAX_NESTING} deep at most.")

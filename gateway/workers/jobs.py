@@ -15,6 +15,7 @@ from gateway.model.values import encode
 # The sizes that take a few milliseconds at worst: in one pass of C, and in a loop of Python.
 QUICK_PASS = 256 * 1024
 QUICK_LOOP = 8 * 1024
+_QUICK_SKIM = 12 * 2**20  # 4 ms as a rule, and 30 at worst: less than a worker takes to start
 
 
 class Job(Struct, frozen=True, kw_only=True, tag=True):
@@ -55,6 +56,9 @@ class QuoteBytes(Job, frozen=True):
 
 class CheckJson(Job, frozen=True):
     """Gives nothing: the caller has the bytes."""
+
+    def is_quick(self, size: int) -> bool:
+        return size <= _QUICK_SKIM
 
     def run(self, data: bytes) -> list[bytes]:
         if json_value(data) is None:
