@@ -1,13 +1,16 @@
 """Removes echoed secrets from whole answers and from streams."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import compress
 
 from gateway.credentials.echoes import Needle, Span, needles_for
 from gateway.credentials.spellings import END, ESCAPE_BYTES, ESCAPE_STARTS, may_escape_alphanumerics
 
 REDACTED = b"REDACTED"
 MIN_SECRET_BYTES = 8  # anything shorter turns up in ordinary text
+
+_TOO_MANY_ZEROS = bytes(4)  # to stand between two characters
 
 
 class Redactor:
@@ -78,7 +81,10 @@ class Redactor:
 
 
 class Masker:
-    """Overwrites each echo in a stream with as many asterisks, so that `Content-Length` stays true."""
+    """Overwrites each echo in a stream with as many asterisks, so that `Content-Length` stays true.
+
+    A stream is not decoded. ASCII in UTF-16 or UTF-32 is itself with zeros between, so zeros are skipped.
+    """
 
     def __init__(self, redactor: Redactor) -> None:
         self.found = False
@@ -88,19 +94,31 @@ class Masker:
 
     def feed(self, chunk: bytes) -> bytes:
         data, masked = self._held + chunk, self._held_masked + chunk
-        spans, tail = self._redactor.survey(data)
+        spaced = data.replace(_TOO_MANY_ZEROS, b"\1" * len(_TOO_MANY_ZEROS))
+        text = spaced.replace(b"\0", b"")
+        spans, tail = self._redactor.survey(text)
         if spans:
             self.found = True
-            edited = bytearray(masked)
+            places, edited = _last_places(spaced, len(text) - spans[0][0]), bytearray(masked)
             for start, end in spans:
-                edited[start:end] = b"*" * (end - start)
+                for index in range(start - len(text), end - len(text)):
+                    edited[places[index]] = ord("*")
             masked = bytes(edited)
+        tail = _last_places(spaced, len(text) - tail)[0] if tail < len(text) else len(data)
         self._held, self._held_masked = data[tail:], masked[tail:]
         return masked[:tail]
 
     def finish(self) -> bytes:
         rest, self._held, self._held_masked = self._held_masked, b"", b""
         return rest
+
+
+def _last_places(data: bytes, count: int) -> Sequence[int]:
+    """Where the last `count` bytes that are not zero stand."""
+    if 0 not in data[-count:]:
+        return range(len(data) - count, len(data))
+    start = max(len(data) - count * len(_TOO_MANY_ZEROS), 0)
+    return list(compress(range(start, len(data)), data[start:]))[-count:]
 
 
 def _spans(needles: list[Needle], data: bytes, start: int = 0) -> Iterator[Span]:

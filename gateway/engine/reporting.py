@@ -8,6 +8,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from gateway.content.reading import Parsed, Reading
+from gateway.credentials.redaction import Redactor
 from gateway.engine.answer import Answer
 from gateway.engine.call import Call
 from gateway.engine.retries import is_retryable
@@ -17,6 +18,7 @@ from gateway.step.links import parse_links
 from gateway.step.result import ErrorKind, Facts, Failure, HttpFailure, Result
 from gateway.telemetry.record import elapsed_ms
 from gateway.workers.reader import plain_json
+from gateway.workers.scrubbing import SLICE
 
 _PREVIEW_CHARACTERS = 500
 _NOTHING = Parsed("text")
@@ -118,9 +120,19 @@ async def _parse(visit: Visit, call: Call, answer: Answer, reading: Reading, res
         parsed = await visit.gateway.reader.read(
             body, content_type, reading, redactor, more=answer.size > len(body)
         )
+    is_bytes = parsed.format == "binary" and parsed.value is not None
+    if is_bytes and redactor is not None and 0 in body and await asyncio.to_thread(_echoes, body, redactor):
+        raise StepError(Code.SECRET_IN_RESPONSE, "The body holds the credential, in UTF-16 or UTF-32.")
     result.redacted |= parsed.redacted
     result.truncated = parsed.truncated
     return parsed
+
+
+def _echoes(body: bytes, redactor: Redactor) -> bool:
+    masker = redactor.stream()
+    for start in range(0, len(body), SLICE):  # between slices, the loop's thread gets its turn
+        masker.feed(body[start : start + SLICE])
+    return masker.found
 
 
 def _output(visit: Visit, call: Call, answer: Answer, parsed: Parsed) -> object:

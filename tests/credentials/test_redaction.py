@@ -6,7 +6,7 @@ from itertools import pairwise, product
 from urllib.parse import quote, quote_plus
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from gateway.credentials.redaction import Redactor
@@ -139,3 +139,16 @@ def test_a_long_jwt():
 def test_a_flood_of_near_misses_ends(unit):
     data = b"%41" + unit * (200_000 // len(unit))
     assert Redactor([SECRET]).scrub(data) is data
+
+
+@given(echoes(), st.sampled_from(["utf-16-le", "utf-16-be", "utf-32"]), st.lists(st.integers(0, 600)))
+def test_a_stream_of_wide_characters_is_masked_wherever_it_is_cut(case, charset, cuts):
+    secret, echo = case
+    assume(echo.isascii())
+    expected = f"({'*' * len(echo)})".encode(charset)
+    assert streamed(Redactor([secret]), f"({echo.decode()})".encode(charset), cuts) == (expected, True)
+
+
+def test_a_run_of_zeros_is_not_held_back():
+    data = b"sk_li" + bytes(10_001)
+    assert Redactor(["sk_live_abcdef"]).stream().feed(data) == data

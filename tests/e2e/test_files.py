@@ -174,3 +174,13 @@ def test_a_path_that_cannot_be_written_costs_no_call(gateway, api, folder):
     assert (result["error"]["code"], api.connections) == ("file_unavailable", 0)
     status, problem = gateway.post(make_step(api.url, save_to="a", max_response_bytes=2**30 + 1))
     assert (status, problem["errors"][0]["code"]) == (422, "over_limit")
+
+
+@pytest.mark.parametrize("charset", ["utf-16", "utf-32-be"])
+def test_an_echo_in_wide_characters_is_neither_saved_nor_given_as_bytes(gateway, api, folder, charset):
+    echo = api.on("/echo", reply(f"<a>{TOKEN}</a>".encode(charset)))
+    clean = api.on("/clean", reply(f"<a>{TOKEN[:-1]}</a>".encode(charset)))
+    for given in ({"save_to": str(folder / "a")}, {"response_format": "binary"}):
+        result = gateway.step(echo, connection_id="crm", **given)
+        assert result.get("error", {}).get("code") == "secret_in_response"
+        assert gateway.step(clean, connection_id="crm", **given)["ok"]

@@ -113,3 +113,9 @@ def test_an_answer_cut_short_in_an_echo_shows_none_of_it(door, api):
     with door.secure(api) as sock:
         sock.sendall(head(api, headers=f"{SELECT}: crm\r\n"))
         assert read_rest(sock).endswith(b"\r\n\r\nsee ")
+
+
+@pytest.mark.parametrize("charset", ["utf-16", "utf-16-be", "utf-32"])
+def test_an_echo_in_wide_characters_is_masked_in_an_error_too(door, api, charset):
+    url = api.on("/", reply(BODY.decode().encode(charset), 401, content_type=f"text/xml; charset={charset}"))
+    assert door.get(url, "crm").content == MASKED.decode().encode(charset)
