@@ -171,3 +171,31 @@ def test_a_refresh_token_needs_a_lasting_store(world):
     finished = stepguard("check", write_policy(world.folder, with_refresh_token(world, None)))
     assert finished.returncode == 2
     assert "Set state.url" in finished.stderr
+
+
+def test_credentials_that_share_a_grant_do_not_share_a_scope(world):
+    def grant(seen):
+        return reply({"access_token": f"may-{dict(parse_qsl(seen.body.decode()))['scope']}-things"})
+
+    world.api.on("/token", grant)
+    policy = with_refresh_token(world, "sqlite:///state.db")
+    spec = policy["credentials"]["billing"]
+    policy["credentials"] = {scope: spec | {"scopes": [scope]} for scope in ("write", "read")}
+    gateway = world.gateway(policy)
+    for scope in ("write", "read"):
+        assert gateway.step(world.api.url, connection_id=scope)["ok"]
+        assert world.api.requests[-1].headers["authorization"] == f"Bearer may-{scope}-things"
+
+
+def test_a_token_that_could_not_be_stored_outlives_a_reload(world, valkey):
+    provider, policy = RotatingProvider(world.api), with_refresh_token(world, valkey.url)
+    provider.before_answering = valkey.kill
+    impatient = "from gateway.credentials.kinds import oauth2_refresh_token as kind\nkind._STORE_TRIES = 1"
+    gateway = world.gateway(policy, prelude=impatient)
+    assert gateway.step(provider.url, connection_id="billing")["error"]["code"] == "credential_unavailable"
+    policy["credentials"]["billing"]["origins"].append(world.other.url)
+    write_policy(world.folder, policy)
+    eventually(lambda: "is in force" in gateway.stderr)
+    valkey.start()
+    eventually(lambda: gateway.step(provider.url, connection_id="billing")["ok"] or provider.reuses, 20)
+    assert (provider.generation, provider.reuses) == (1, 0)

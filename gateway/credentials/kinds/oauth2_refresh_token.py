@@ -33,6 +33,11 @@ class _Grant(msgspec.Struct, frozen=True, kw_only=True):
     access_token: str = ""
     lifetime: float = 0
     expires_at: float = 0
+    terms: str = ""  # a hash of what the access token was asked for
+
+
+# A spent token, and what was had for it. Not on the credential, which a reload may replace.
+_unstored: dict[str, _Grant] = {}
 
 
 class RefreshToken(TokenCredential):
@@ -42,7 +47,8 @@ class RefreshToken(TokenCredential):
         super().__init__(name, spec, secrets)
         self._client = Client(spec, self._text("client_id", spec.client_id), secrets.get("client_secret"))
         self._first = self._latest = one_line("refresh_token", secrets["refresh_token"])
-        self._unstored: tuple[str, _Grant] | None = None  # a spent token, and what was had for it
+        terms = [spec.token_url, self._text("client_id", spec.client_id), spec.scopes, spec.params]
+        self._terms = sha256(encode(terms)).hexdigest()
 
     async def fetch(self, send: AskForToken) -> Token:
         assert self.keeper is not None
@@ -52,7 +58,8 @@ class RefreshToken(TokenCredential):
             async with self.keeper.exclusive(name, self._first.encode(), _PATIENCE_SECONDS) as kept:
                 grant = await self._current(kept)
                 left = grant.expires_at - time.time()
-                if grant.access_token != self._token and left > grant.lifetime * _USABLE_SHARE:
+                is_another_pods = grant.terms == self._terms and grant.access_token != self._token
+                if is_another_pods and left > grant.lifetime * _USABLE_SHARE:
                     return Token(grant.access_token, left)
                 return await self._spend(grant.refresh_token, kept, send)
         except (StoreError, msgspec.DecodeError) as error:
@@ -66,10 +73,10 @@ class RefreshToken(TokenCredential):
     async def _current(self, kept: Kept) -> _Grant:
         stored = await kept.read()
         grant = msgspec.json.decode(stored, type=_Grant) if stored else _Grant(refresh_token=self._first)
-        if self._unstored and self._unstored[0] == grant.refresh_token:
-            grant = self._unstored[1]
+        if (spent := grant.refresh_token) in _unstored:
+            grant = _unstored[spent]
             await kept.write(encode(grant))
-        self._unstored = None
+            _unstored.pop(spent, None)
         self._follow(grant)
         return grant
 
@@ -81,13 +88,13 @@ class RefreshToken(TokenCredential):
         try:
             token = granted_token(response)
             expiry = {"lifetime": token.lifetime, "expires_at": asked_at + token.lifetime}
-            grant = msgspec.structs.replace(grant, access_token=token.value, **expiry)
+            grant = msgspec.structs.replace(grant, access_token=token.value, terms=self._terms, **expiry)
             return token
         finally:  # a successor must be kept even if the access token beside it is unusable
-            self._unstored = refresh_token, grant
+            _unstored[refresh_token] = grant
             self._follow(grant)
             await _store(kept, grant)
-            self._unstored = None
+            _unstored.pop(refresh_token, None)
 
     def _follow(self, grant: _Grant) -> None:
         if grant.refresh_token != self._latest:
