@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from functools import partial
 from time import monotonic, time
 
 from gateway import __version__
@@ -107,4 +108,6 @@ def open_state(setup: Setup, snapshot: Snapshot) -> State:
         except UnusableError as error:
             raise refusal(setup.policy_path, ("state", field), f"{error}.") from None
 
-    return State(spec, snapshot.policy.folder, secret("password", spec.password), secret("key", spec.key))
+    secret("password", spec.password)  # one that is missing now stops start-up
+    password = None if spec.password is None else partial(read_local, spec.password, WatchedFiles())
+    return State(spec, snapshot.policy.folder, password, secret("key", spec.key))

@@ -1,5 +1,6 @@
 """Builds the journal and the rates on the store that the policy names. Nothing is opened until it is used."""
 
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,7 +23,12 @@ _TIMING = Timing()
 
 class State:
     def __init__(
-        self, spec: StateSpec, base: Path, password: bytes | None, key: bytes | None, timing: Timing = _TIMING
+        self,
+        spec: StateSpec,
+        base: Path,
+        password: Callable[[], str] | None,
+        key: bytes | None,
+        timing: Timing = _TIMING,
     ) -> None:
         self._link = Link(open_store(spec, base, password))
         self._timing = timing
@@ -56,7 +62,7 @@ class State:
         await self._link.close()
 
 
-def open_store(spec: StateSpec, base: Path, password: bytes | None) -> Store:
+def open_store(spec: StateSpec, base: Path, password: Callable[[], str] | None) -> Store:
     place = spec.place
     if isinstance(place, Server):
         from gateway.state.valkey import ValkeyStore

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,10 @@ from redis import exceptions
 from redis.asyncio import BlockingConnectionPool, Connection, Redis, SSLConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
+from redis.credentials import CredentialProvider
 from redis.utils import str_if_bytes
 
+from gateway.credentials.errors import UnusableError
 from gateway.model.errors import StoreError
 from gateway.policy.state import Server
 from gateway.state.store import Change, NoRoomError, Seen
@@ -57,8 +59,24 @@ return now
 """
 
 
+class _Login(CredentialProvider):
+    """Asked for each new connection, so a rotated password needs no restart."""
+
+    def __init__(self, username: str | None, password: Callable[[], str]) -> None:
+        self._username = username
+        self._password = password
+
+    async def get_credentials_async(self) -> tuple[str] | tuple[str, str]:
+        # No waiting here, and only the client's own errors: either would leave a half-opened connection.
+        try:
+            password = self._password()
+        except UnusableError as error:
+            raise exceptions.AuthenticationError(str(error)) from None
+        return (self._username, password) if self._username else (password,)
+
+
 class ValkeyStore:
-    def __init__(self, server: Server, password: bytes | None, ca_file: Path | None) -> None:
+    def __init__(self, server: Server, password: Callable[[], str] | None, ca_file: Path | None) -> None:
         tls: dict[str, Any] = {"ssl_ca_certs": ca_file and str(ca_file)} if server.tls else {}
         pool = BlockingConnectionPool(
             connection_class=SSLConnection if server.tls else Connection,
@@ -66,8 +84,8 @@ class ValkeyStore:
             host=server.host,
             port=server.port,
             db=server.database,
-            username=server.username,
-            password=password,
+            username=None if password else server.username,
+            credential_provider=_Login(server.username, password) if password else None,
             protocol=2,
             # Time limits are the link's. One retry covers a pooled connection that has gone stale. It may
             # repeat a swap that was made, which then finds its own value and changes nothing.

@@ -133,13 +133,13 @@ async def test_tls_a_password_and_the_documented_permissions(fleet, tmp_path, ca
     url = f"valkeys://stepguard@127.0.0.1:{port}/2"
     with Valkey(folder, tls_port=port, tls_cert_file=pem, tls_key_file=pem, tls_auth_clients="no") as server:
         server.client.execute_command("ACL", "SETUSER", "stepguard", "on", ">hunter2", *permissions.split())
-        pod = fleet.pod(url=url, ca_file=ca_file, password=b"hunter2")
+        pod = fleet.pod(url=url, ca_file=ca_file, password=lambda: "hunter2")
         assert await pod.journal.run(PAY, Write(TIMED_OUT)) == TIMED_OUT
         assert len(await pod.journal.unknown()) == 1
         assert await pod.journal.release("acme", "pay-1", "charge", "R1")
         async with pod.exclusive("crm", b"secret", 1) as kept:
             await kept.write(b"token")
-        for wrong in ({"password": b"hunter2"}, {"password": b"hunter3", "ca_file": ca_file}):
+        for wrong in ({"password": lambda: "hunter2"}, {"password": lambda: "hunter3", "ca_file": ca_file}):
             with pytest.raises(StoreError):
                 await fleet.pod(url=url, **wrong).journal.unknown()
         await pod.close()
