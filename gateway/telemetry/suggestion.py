@@ -10,7 +10,7 @@ from gateway.model.errors import Code
 from gateway.model.url import Origin, parse_url
 from gateway.policy.rules import Method
 from gateway.policy.schema import ANONYMOUS
-from gateway.telemetry.record import Record
+from gateway.telemetry.record import INVALID, Record
 
 _REFUSED = (Code.ADDRESS_REFUSED, Code.POLICY_DENIED)
 _decode = msgspec.json.Decoder(Record).decode
@@ -35,6 +35,7 @@ class Traffic:
     def allow_list(self) -> Iterator[str]:
         """Lines of YAML. Text from the log is written as JSON strings, so it stays text."""
         yield f"# From {self.records:,} audit records. Review it: it allows whatever was called."
+        yield "# The log does not show a rule's credential, client_auth or rate: carry those over."
         yield "default_action: deny"
         yield "rules:" if self._needed else "rules: []"
         for (caller, origin), methods in sorted(self._needed.items(), key=lambda item: str(item[0])):
@@ -54,7 +55,8 @@ class Traffic:
         caller = record.caller or ANONYMOUS
         for hop in record.hops or ():
             method, origin = Method(hop.method), parse_url(hop.origin).origin
-            if hop.error in _REFUSED:
+            if hop.error in _REFUSED or record.outcome == INVALID:
                 self._refused[caller, method, origin.authority] += 1
-            else:
+            # A CONNECT with no address was never a tunnel: the door meant to look inside, and it failed.
+            elif method != "CONNECT" or hop.address is not None:
                 self._needed[caller, origin][str(method)] += 1
