@@ -93,6 +93,9 @@ class Errand(ABC):
                 connection.channel.write(data)
                 await connection.channel.room()
                 data = await stream.read()
+            all_sent = asyncio.Event()
+            connection.channel.after_sending(all_sent.set)
+            await all_sent.wait()  # or the server closes, which ends the errand
             raise caller_gone()
 
         visit.record.response_bytes = 0

@@ -12,7 +12,7 @@ from gateway.model.http import Request, Response
 from gateway.model.tls import ClientCertificate
 from gateway.model.url import Url
 from gateway.policy.schema import ANONYMOUS
-from gateway.telemetry.record import elapsed_ms, new_record
+from gateway.telemetry.record import elapsed_ms, names_with_values, new_record
 
 
 class Visit:
@@ -49,7 +49,7 @@ class Visit:
         record = self.record
         record.method, record.origin = method, url.origin.text
         if url.query:
-            record.query_names = url.query_names()
+            record.query_names = names_with_values(url.query)
         if self.snapshot.policy.file.audit.paths:
             record.path = url.path
             if record.credential is not None:

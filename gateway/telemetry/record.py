@@ -1,5 +1,6 @@
 """The one record of a request. It never holds a body, a header's value, a query's values or a secret."""
 
+import re
 from datetime import UTC, datetime
 from functools import lru_cache
 from random import getrandbits
@@ -19,6 +20,9 @@ _PROVIDER_ID_HEADERS = frozenset(
 )
 _LONGEST_PROVIDER_ID = 128
 _MOST_FAULTS_NAMED = 10
+
+# What stands in a query with no value after it may be a token, and its `=` only base64's padding.
+names_with_values = re.compile(r"(?<![^&])([^&=]*+)=++[^&]").findall
 
 
 class Hop(Struct, omit_defaults=True, gc=False):

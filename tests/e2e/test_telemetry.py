@@ -165,3 +165,11 @@ def test_without_traces_opentelemetry_is_never_imported(world):
     assert gateway.step(world.api.url)["ok"]
     assert "gateway.engine.story" in gateway.stderr
     assert "opentelemetry" not in gateway.stderr
+
+
+def test_a_token_that_stands_where_a_name_should_is_not_logged(gateway, api):
+    for query in ("MarkedToken", "MarkedToken==", "MarkedToken="):
+        record = gateway.record(gateway.step(f"{api.url}/?page=2&{query}"))
+        assert record["query_names"] == ["page"]
+    _, problem = gateway.post(make_step(api.url, headers={"Authorization: Bearer MarkedToken": ""}))
+    assert "MarkedToken" not in str(gateway.record(problem))

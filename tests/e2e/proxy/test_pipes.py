@@ -1,13 +1,16 @@
 """WebSockets and tunnels."""
 
+import socket
 import ssl
+import time
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 import wsproto
 from wsproto.events import AcceptConnection, Message, Request, TextMessage
 
-from tests.e2e.proxy.rig import SELECT, Door, head, read_answer, read_rest, read_until
+from tests.e2e.proxy.rig import SELECT, Door, RawServer, head, read_answer, read_rest, read_until
 from tests.support.api import reply
 from tests.support.ports import eventually
 from tests.support.process import write_policy
@@ -33,7 +36,7 @@ def echo_messages(sock):
 def test_a_websocket_carries_messages_both_ways(door, raw):
     raw.serve, peer = echo_messages, wsproto.WSConnection(wsproto.ConnectionType.CLIENT)
     with door.secure(raw) as sock:
-        sock.sendall(peer.send(Request(f"raw.test:{raw.port}", "/?chat")))
+        sock.sendall(peer.send(Request(f"raw.test:{raw.port}", "/?chat=1")))
         peer.receive_data(read_until(sock, b"welcome"))
         assert [type(event) for event in peer.events()] == [AcceptConnection, TextMessage]
         sock.sendall(peer.send(Message("hello")))
@@ -107,3 +110,26 @@ def test_an_open_tunnel_ends_when_the_policy_withdraws_it(world):
         sock.sendall(head(world.api))
         assert read_rest(sock) == b""
     assert len(world.api.requests) == 1
+
+
+def test_what_a_client_sent_last_reaches_a_slow_server(world):
+    received = []
+
+    def read_slowly(sock):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
+        read_until(sock, b"\r\n\r\n")
+        sock.sendall(f"HTTP/1.1 101 Switching Protocols\r\n{UPGRADE}\r\n".encode())
+        size = 0
+        while piece := sock.recv(2**14):
+            size += len(piece)
+            time.sleep(0.001)
+        received.append(size)
+
+    raw = RawServer(world, read_slowly)
+    # Without this, bytes would be left unsent at the client's close only now and then.
+    door = Door(world, prelude="from gateway.outbound.channel import Channel\nChannel.is_full = False")
+    with closing(raw), door.secure(raw) as sock:
+        sock.sendall(head(raw, headers=UPGRADE))
+        read_until(sock, b"\r\n\r\n")
+        sock.sendall(bytes(8 * 2**20))
+    assert eventually(lambda: received) == [8 * 2**20]

@@ -162,7 +162,7 @@ def test_an_upload_that_breaks_off_is_never_completed(door, raw):
 
     raw.serve = serve
     with door.secure(raw) as sock:
-        sock.sendall(head(raw, "/?broken", "POST", "Transfer-Encoding: chunked\r\n") + b"5\r\nhello\r\n")
+        sock.sendall(head(raw, "/?broken=1", "POST", "Transfer-Encoding: chunked\r\n") + b"5\r\nhello\r\n")
         assert began.wait(10)
     assert received.get(timeout=10).endswith(b"hello\r\n")
     record = door.record_with(query_names=["broken"])
@@ -181,7 +181,7 @@ def test_a_reset_right_behind_a_request_frees_its_place(door, api):
 
 def test_a_small_write_that_breaks_off_is_not_sent(door, api):
     with door.secure(api) as sock:
-        sock.sendall(head(api, "/?short", "POST", "Expect: 100-continue\r\nContent-Length: 10\r\n"))
+        sock.sendall(head(api, "/?short=1", "POST", "Expect: 100-continue\r\nContent-Length: 10\r\n"))
         read_until(sock, b"100")
         sock.sendall(b"half")
     assert (door.record_with(query_names=["short"])["delivery"], api.connections) == ("not_sent", 0)
