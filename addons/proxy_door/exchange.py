@@ -10,6 +10,7 @@ from gateway.credentials.credential import Credential
 from gateway.engine.answer import answer_from
 from gateway.engine.intake import decoded_pieces
 from gateway.engine.pacing import Pacer
+from gateway.engine.ranges import Wanted, has_range, widened
 from gateway.model.errors import Code, StepError
 from gateway.model.http import Request
 from gateway.model.url import Url
@@ -19,7 +20,6 @@ from gateway.outbound.guard import Addresses
 from gateway.outbound.switching import SwitchingReader
 from gateway.policy.profiles import shipped_profiles
 from gateway.policy.rules import Rule
-from gateway.proxy.ranges import Wanted, has_range, widened
 from gateway.proxy.requests import (
     SELECTOR,
     check_request,

@@ -10,6 +10,8 @@ from gateway.engine.delivery import DeliveryLog
 from gateway.engine.downloads import save_body
 from gateway.engine.intake import discard_body, read_body
 from gateway.engine.pacing import Pacer
+from gateway.engine.parts import Part, describe_part
+from gateway.engine.ranges import Wanted, cut_of, has_range, unsafe_part, widened
 from gateway.engine.redirects import REDIRECTS, redirected
 from gateway.engine.visit import Visit
 from gateway.engine.volume import Download
@@ -23,12 +25,13 @@ from gateway.telemetry.record import Hop, elapsed_ms
 
 # A runner may close its sending side as soon as it has written the step, and still be listening.
 _HALF_CLOSE_SECONDS = 1
+_MAY_LEAD_ON = REDIRECTS | {206}
 
 
 class Call:
     __slots__ = (
         *("_held_before", "_location", "_visit", "answer", "attempts", "credential", "delivery", "download"),
-        *("hops", "plan", "token_was_stale"),
+        *("_wanted", "hops", "plan", "token_was_stale"),
     )
 
     def __init__(self, visit: Visit, plan: Plan) -> None:
@@ -42,6 +45,7 @@ class Call:
         self.token_was_stale = False
         self.hops: list[Hop] = []
         self._location: str | None = None  # unredacted, and never shown
+        self._wanted: Wanted | None = None  # while a range is being asked for with a margin
         self._held_before = 0
 
     @property
@@ -61,6 +65,8 @@ class Call:
             answer = await self._hop(request, credential)
             if answer is self.answer:
                 return answer
+            if answer.status == 206:
+                return await self._again_with_margin(request, credential)
             if self._location is None:
                 raise StepError(Code.REDIRECT_REFUSED, "The redirect has several Locations that differ.")
             previous, request = request, redirected(request, answer.status, self._location, self.credential)
@@ -75,6 +81,18 @@ class Call:
         error.__traceback__ = error.__context__ = None
         if self.hops and self.hops[-1].attempt == self.attempts:
             self.hops[-1].error, self.hops[-1].cause = error.code, error.cause
+
+    async def _again_with_margin(self, request: Request, credential: Credential | None) -> Answer:
+        """For a GET whose range may have cut through an echo."""
+        assert credential is not None
+        headers, self._wanted = widened(request.headers, credential.redactor.reach)
+        try:
+            answer = await self._hop(Request(request.method, request.url, headers, request.body), credential)
+        finally:
+            self._wanted = None
+        if answer is not self.answer:
+            raise unsafe_part()
+        return answer
 
     async def _hop(self, request: Request, credential: Credential | None) -> Answer:
         visit, url, began = self._visit, request.url, monotonic()
@@ -127,17 +145,37 @@ class Call:
         answer = answer_from(response, url, redactor)
         hop.status = answer.status
         hop.note_provider_id(answer.headers)
-        if answer.status in REDIRECTS and response.headers.get("location"):
+        source: Connection | Part = connection
+        if answer.status not in _MAY_LEAD_ON:
+            self.answer = answer
+        elif answer.status in REDIRECTS and response.headers.get("location"):
             self._location = response.sole_value(b"location")
+        elif answer.status == 206 and hop.credential is not None and request.method != "HEAD":
+            source = self._take_part(connection, request, answer)
         else:
             self.answer = answer
         if answer is not self.answer or not (answer.is_success or self.plan.reads_error_body):
             await discard_body(connection)
         elif self.download is not None and answer.is_success:
-            answer.size = await save_body(connection, self.download, self.plan.max_saved_bytes, redactor)
+            answer.size = await save_body(source, self.download, self.plan.max_saved_bytes, redactor)
         else:
             reading = self.plan.reading
             keep = reading.bytes_needed(redactor)
-            answer.body, answer.size = await read_body(connection, reading.max_bytes, keep, visit.hold)
+            answer.body, answer.size = await read_body(source, reading.max_bytes, keep, visit.hold)
         self.delivery.answered(is_write, answer.status)
         return answer
+
+    def _take_part(self, connection: Connection, request: Request, answer: Answer) -> Connection | Part:
+        """Where a 206's body is read from. It is not the final answer if it must be asked for again."""
+        try:
+            cut = cut_of(self._wanted, connection.response.headers)
+        except StepError:
+            if has_range(request.method, {name.lower(): value for name, value in request.headers}):
+                return connection
+            raise
+        self.answer = answer
+        if cut is None:
+            return connection
+        assert self.redactor is not None
+        describe_part(answer, cut)
+        return Part(connection, cut, self.redactor)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from gateway.credentials.redaction import Redactor
 from gateway.engine.intake import decoded_pieces
+from gateway.engine.parts import Part
 from gateway.engine.volume import Download
 from gateway.model.errors import Code, StepError
 from gateway.outbound.connection import Connection
@@ -12,7 +13,9 @@ from gateway.outbound.connection import Connection
 _BATCH_BYTES = 2**20
 
 
-async def save_body(connection: Connection, download: Download, limit: int, redactor: Redactor | None) -> int:
+async def save_body(
+    connection: Connection | Part, download: Download, limit: int, redactor: Redactor | None
+) -> int:
     """Returns the size. Bytes cannot be edited safely, so an echoed secret fails the step, unwritten."""
     masker = redactor.stream() if redactor else None
     await _in_thread(download.restart)

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from gateway.content.codings import Decompressor
 from gateway.engine.budget import Hold
+from gateway.engine.parts import Part
 from gateway.model.errors import Code, StepError
 from gateway.outbound.connection import Connection
 
@@ -15,7 +16,7 @@ _WORTH_DRAINING_SECONDS = 0.1
 
 
 async def read_body(
-    connection: Connection, limit: int, keep: int | None, hold: Hold | None
+    connection: Connection | Part, limit: int, keep: int | None, hold: Hold | None
 ) -> tuple[bytes, int]:
     """The decoded body, or its first `keep` bytes, and its whole size."""
     response = connection.response
@@ -41,7 +42,7 @@ async def read_body(
         raise
 
 
-async def decoded_pieces(connection: Connection, limit: int) -> AsyncIterator[bytes]:
+async def decoded_pieces(connection: Connection | Part, limit: int) -> AsyncIterator[bytes]:
     response, size, last_yield = connection.response, 0, 0
     coding = response.headers.get("content-encoding")
     # float(), since int() refuses a number that is padded with thousands of zeros.

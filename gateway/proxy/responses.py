@@ -5,9 +5,8 @@ from sys import maxsize
 from gateway.content.codings import Decompressor
 from gateway.credentials.redaction import Redactor
 from gateway.engine.answer import Answer
-from gateway.model.errors import Code, StepError
+from gateway.engine.ranges import DIGESTS, Cut, Wanted, cut_of, short_part
 from gateway.outbound.framing import ResponseReader
-from gateway.proxy.ranges import Cut, Wanted, cut_of
 
 type Fields = list[tuple[bytes, bytes]]
 
@@ -25,7 +24,7 @@ _OWNED_BY_TRANSPORT = (
 _DROPPED = frozenset({*_OWNED_BY_TRANSPORT, b"upgrade", b"alt-svc"})
 _OURS = (b"proxy-", b"stepguard-")  # a server must not be able to say that nothing was sent
 _LENGTH_DIGITS = 20  # llhttp takes 64 bits, after any number of zeros
-_DIGESTS = (b"content-md5", b"content-digest")
+_DIGESTS = tuple(name.encode() for name in DIGESTS)
 
 
 class Reply:
@@ -86,7 +85,7 @@ class Reply:
             return b""
         rest = self._wanted_part(self._masker.finish())
         if self._cut is not None and self._position < self._cut.skip + self._cut.length:
-            raise StepError(Code.BAD_RESPONSE, "The answer is shorter than its Content-Range says.")
+            raise short_part()
         return rest
 
     def _make_searchable(self, headers: dict[str, str], wanted: Wanted | None) -> None:
@@ -108,9 +107,9 @@ class Reply:
     def _wanted_part(self, piece: bytes) -> bytes:
         if self._cut is None:
             return piece
-        start = self._cut.skip - self._position
+        wanted = self._cut.within(piece, self._position)
         self._position += len(piece)
-        return piece[max(start, 0) : max(start + self._cut.length, 0)]
+        return wanted
 
 
 def _end_to_end(fields: Fields, connection: str | None) -> Fields:

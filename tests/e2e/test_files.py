@@ -184,3 +184,16 @@ def test_an_echo_in_wide_characters_is_neither_saved_nor_given_as_bytes(gateway,
         result = gateway.step(echo, connection_id="crm", **given)
         assert result.get("error", {}).get("code") == "secret_in_response"
         assert gateway.step(clean, connection_id="crm", **given)["ok"]
+
+
+def test_a_range_is_saved_without_the_margin_that_was_searched(gateway, api, folder):
+    data = bytes(range(256)) * 4000
+
+    def ranged(seen):
+        first, last = map(int, seen.headers["range"].removeprefix("bytes=").split("-"))
+        return reply(data[first : last + 1], 206, {"Content-Range": f"bytes {first}-{last}/{len(data)}"})
+
+    given = {"connection_id": "crm", "headers": {"Range": "bytes=70001-900000"}, "save_to": str(folder / "a")}
+    result = gateway.step(api.on("/x", ranged), **given)
+    assert (result["file"]["bytes"], result["delivery"], len(api.requests)) == (830_000, "answered", 2)
+    assert (folder / "a").read_bytes() == data[70_001:900_001]

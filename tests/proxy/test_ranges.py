@@ -4,10 +4,10 @@ from hypothesis import strategies as st
 
 from gateway.credentials.redaction import Redactor
 from gateway.engine.answer import answer_from
+from gateway.engine.ranges import Wanted, cut_of, widened
 from gateway.model.errors import StepError
 from gateway.model.url import parse_url
 from gateway.outbound.framing import ResponseReader
-from gateway.proxy.ranges import Wanted, cut_of, widened
 from gateway.proxy.responses import Reply
 
 SECRET = "s3cr3t/K"

@@ -119,3 +119,22 @@ def test_an_answer_cut_short_in_an_echo_shows_none_of_it(door, api):
 def test_an_echo_in_wide_characters_is_masked_in_an_error_too(door, api, charset):
     url = api.on("/", reply(BODY.decode().encode(charset), 401, content_type=f"text/xml; charset={charset}"))
     assert door.get(url, "crm").content == MASKED.decode().encode(charset)
+
+
+def test_a_steps_ranges_cannot_take_a_secret_apart_either(door, api):
+    url = api.on("/", ranged)
+
+    def step(byte_range, **given):
+        given = {"connection_id": "crm", "headers": {"Range": f"bytes={byte_range}"}, **given}
+        return door.gateway.step(url, **given)
+
+    for byte_range in ("5001-5010", "5011-5020", "5005-", "-5010"):
+        assert step(byte_range).get("error", {}).get("code") == "secret_in_response"
+    output = step("1000-1002")["output"]
+    assert (output["status"], output["body"]) == (206, "aaa")
+    assert output["headers"] == {"content-length": "3", "content-range": f"bytes 1000-1002/{len(BODY)}"}
+    assert step("-2")["output"]["body"] == "zz"
+    assert step("5001-5003,5004-5006")["output"]["body"] == BODY.decode().replace(TOKEN, "REDACTED")
+    assert step("5001-5003", connection_id=None)["output"]["body"] == TOKEN[:3]
+    assert step("5001-5003", method="POST")["error"]["code"] == "bad_response"
+    assert [seen.method for seen in api.requests].count("POST") == 1

@@ -11,6 +11,8 @@ from msgspec import Struct
 from gateway.model.errors import Code, StepError
 from gateway.model.http import Headers
 
+DIGESTS = ("content-md5", "content-digest")  # of the server's bytes, and so not of the client's
+
 _NAMES = ("x-ms-range", "range")  # Azure Storage reads its own first
 _ASKED = re.compile(r"bytes=(?:([0-9]{1,18})-([0-9]{0,18})|-([0-9]{1,18}))", re.IGNORECASE)
 _GIVEN = re.compile(r"bytes[ =]([0-9]{1,18})-([0-9]{1,18})/([0-9]{1,18}|\*)", re.IGNORECASE)
@@ -31,6 +33,11 @@ class Cut(Struct, frozen=True):
     skip: int
     length: int
     content_range: str
+
+    def within(self, piece: bytes, position: int) -> bytes:
+        """The client's share of a piece that starts at `position` in the server's body."""
+        start = self.skip - position
+        return piece[max(start, 0) : max(start + self.length, 0)]
 
 
 def has_range(method: str, by_name: dict[str, str]) -> bool:
@@ -62,22 +69,22 @@ def cut_of(wanted: Wanted | None, headers: dict[str, str]) -> Cut | None:
     if not (given := _GIVEN.fullmatch(content_range)):
         if _OTHER_UNIT.match(content_range) or not (content_range or _is_multipart(headers)):
             return None
-        raise _unsafe()
+        raise unsafe_part()
     if headers.get("content-encoding", "identity").lower() != "identity":
-        raise _unsafe()
+        raise unsafe_part()
     start, end, total = int(given[1]), int(given[2]), given[3]
     reaches_end = total == str(end + 1)
     if wanted is None:
         if start == 0 and reaches_end:
             return None
-        raise _unsafe()
+        raise unsafe_part()
     first = wanted.first if wanted.first >= 0 else max(end + 1 + wanted.first, 0)
     if reaches_end and first > end:
         return Cut(0, 0, f"bytes */{total}")
     last = end if reaches_end else end - wanted.margin
     last = last if wanted.last is None else min(last, wanted.last)
     if start > max(first - wanted.margin, 0) or last < first or (wanted.first < 0 and not reaches_end):
-        raise _unsafe()
+        raise unsafe_part()
     return Cut(first - start, last - first + 1, f"bytes {first}-{last}/{total}")
 
 
@@ -85,6 +92,10 @@ def _is_multipart(headers: dict[str, str]) -> bool:
     return headers.get("content-type", "").lower().startswith("multipart/")
 
 
-def _unsafe() -> StepError:
+def short_part() -> StepError:
+    return StepError(Code.BAD_RESPONSE, "The answer is shorter than its Content-Range says.")
+
+
+def unsafe_part() -> StepError:
     message = "The answer is a part of a body that cannot be searched for the credential. Ask for the whole."
     return StepError(Code.BAD_RESPONSE, message)
