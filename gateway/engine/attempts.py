@@ -4,11 +4,13 @@ from math import inf
 from random import random
 from time import monotonic, time
 
+from gateway.credentials.errors import unavailable
 from gateway.engine.answer import Answer
 from gateway.engine.call import Call
 from gateway.engine.retries import may_repeat, next_delay, retry_after
 from gateway.engine.visit import Visit
 from gateway.model.errors import Code, StepError
+from gateway.step.plan import Plan
 from gateway.step.result import AttemptSummary
 from gateway.telemetry.record import elapsed_ms
 
@@ -48,7 +50,17 @@ async def attempt_until_settled(visit: Visit, call: Call, log: list[AttemptSumma
             if outcome := reason if plan.fail_on_error_status else failure:
                 raise outcome
             return answer
+        _check_not_revoked(visit, plan)
         began = monotonic()
+
+
+def _check_not_revoked(visit: Visit, plan: Plan) -> None:
+    """A step keeps its snapshot, but its retries can last an hour, and a revocation cannot wait for them."""
+    if plan.credential_id is not None:
+        latest = visit.gateway.snapshot
+        if latest.policy.credential_for(plan.credential_id, visit.caller, plan.url.origin) is None:
+            raise unavailable("the policy no longer gives this credential to this step")
+        latest.keyring.credential(plan.credential_id)  # raises if its secret is gone
 
 
 def _error_status(call: Call) -> StepError | None:

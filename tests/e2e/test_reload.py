@@ -12,7 +12,7 @@ import yaml
 
 from tests.support.api import reply
 from tests.support.ports import eventually
-from tests.support.process import GatewayProcess, write_policy
+from tests.support.process import GatewayProcess, make_step, write_policy
 from tests.support.world import TOKEN
 
 
@@ -160,3 +160,22 @@ def test_the_door_serves_tls_and_its_certificate_rotates(world):
     second = issue()
     eventually(lambda: accepts(second))
     assert not accepts(first)
+
+
+@pytest.mark.parametrize("withdrawn", ["secret", "origin"])
+def test_a_revoked_credential_goes_out_on_no_further_retry(world, withdrawn):
+    gateway, policy = world.gateway(), world.policy()
+
+    def revoke(_):
+        if withdrawn == "secret":
+            (world.folder / "crm-token").unlink()
+        else:
+            policy["credentials"]["crm"]["origins"] = [world.other.url]
+            write_policy(world.folder, policy)
+        gateway.process.send_signal(signal.SIGHUP)
+        eventually(lambda: not gateway.post(make_step(world.api.url, connection_id="crm"))[1].get("ok"))
+        return reply(status=503)
+
+    url = world.api.on("/x", revoke, reply())
+    result = gateway.step(url, connection_id="crm", retry={"on_status": [503], "delay_seconds": 0.01})
+    assert (code(result), result["delivery"], result["attempts"]) == ("credential_unavailable", "answered", 1)
