@@ -5,7 +5,6 @@ import asyncio
 from gateway.engine.visit import Visit
 from gateway.engine.volume import Location, read_file
 from gateway.model.errors import Code, StepError
-from gateway.step.decoding import utf8_document
 from gateway.step.plan import Plan
 from gateway.step.planning import Planner
 
@@ -19,9 +18,9 @@ async def plan_step(visit: Visit, data: bytes) -> Plan:
     planner = Planner(policy, visit.caller)
     try:
         if len(data) > _HEAVY_BYTES_TO_REWRITE and _is_heavy(data):
-            plan = await asyncio.to_thread(lambda: planner.plan(utf8_document(data)))
+            plan = await asyncio.to_thread(planner.plan, data)
         else:
-            plan = planner.plan(utf8_document(data))
+            plan = planner.plan(data)
     finally:
         if (step := planner.step) is not None:
             record.run_id, record.step_id, record.operation_id = step.run_id, step.label, step.operation_id

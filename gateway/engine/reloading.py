@@ -11,7 +11,6 @@ from gateway.policy.watched import WatchedFiles
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 1
 _SETTLE_SECONDS = 0.1
 
 
@@ -29,7 +28,7 @@ class Reloader:
     async def run(self) -> None:
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._asked.wait(), _POLL_SECONDS)
+                await asyncio.wait_for(self._asked.wait(), _poll_seconds(self._snapshot.files))
             try:
                 if self._asked.is_set() or await asyncio.to_thread(self._is_due):
                     self._asked.clear()
@@ -62,3 +61,8 @@ class Reloader:
         except PolicyError as error:
             # A slip in the policy must not keep a revoked secret alive.
             return self._snapshot.with_fresh_secrets(files), str(error)
+
+
+def _poll_seconds(files: WatchedFiles) -> float:
+    """Looking at 10,000 files every second would take a twentieth of a core."""
+    return min(1 + files.count / 5000, 2.5)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from gateway.engine.attempts import attempt_until_settled
 from gateway.engine.call import Call
@@ -38,7 +39,7 @@ async def run_step(visit: Visit, data: bytes, check: Callable[[Plan], None] | No
             earlier = await result_if_sent_before(visit, plan, error) if is_journalled else None
             return earlier or await _perform(visit, call, error)
         if is_journalled:
-            return await once(visit, plan, lambda: _perform(visit, call))
+            return await once(visit, plan, partial(_perform, visit, call))
         return await _perform(visit, call)
     except Exception as error:
         if isinstance(error, ProblemError) and not (call and call.delivery.was_sent):
@@ -52,7 +53,8 @@ async def run_step(visit: Visit, data: bytes, check: Callable[[Plan], None] | No
 
 
 async def _perform(visit: Visit, call: Call, obstacle: StepError | None = None) -> bytes:
-    plan, attempt_log = call.plan, list[AttemptSummary]()
+    plan = call.plan
+    attempt_log: list[AttemptSummary] = []
     result = Result(False, visit.record.request_id, Delivery.NOT_SENT, 0, 0)
     try:
         if obstacle is not None:

@@ -17,6 +17,10 @@ class WatchedFiles:
         self._stamps.setdefault(str(path), _stamp(str(path)))
         return path
 
+    @property
+    def count(self) -> int:
+        return len(self._stamps)
+
     def changed(self) -> bool:
         return any(_stamp(path) != stamp for path, stamp in list(self._stamps.items()))
 

@@ -10,7 +10,7 @@ from gateway.policy.headers import Treatment, fold
 from gateway.policy.policy import Policy
 from gateway.policy.profiles import Renaming
 from gateway.step.body import Attachment, request_body
-from gateway.step.decoding import Decoder, check_nesting
+from gateway.step.decoding import Decoder, check_nesting, utf8_document
 from gateway.step.descriptor import Parameters, Step
 from gateway.step.dialect import conversion_note, translate
 from gateway.step.draft import Draft
@@ -56,6 +56,7 @@ class Planner:
         self.step: Step | None = None
 
     def plan(self, data: bytes, *, at_save_time: bool = False) -> Plan:
+        data = utf8_document(data)
         try:
             check_nesting(data)
             self.step = step = _STEP.decode(data, self._faults)
