@@ -14,12 +14,12 @@ from bench.contenders import STEPGUARD, mitmdump_command
 from bench.documents import MB
 from bench.latency import median_ms
 from bench.measure import in_turns
-from bench.programs import PROXY_CORE, BenchError, comes_true, find, is_listening, pinned, serving
+from bench.programs import PROXY_CORE, BenchError, comes_true, find, pinned, serving
 from bench.report import Finding, Table, Target
 from bench.rig import Rig
 from bench.suites.validation import saved_step
 from bench.usage import resident_bytes
-from tests.support.ports import free_ports
+from tests.support.ports import free_ports, is_listening
 from tests.support.process import write_policy
 
 _BARE = "mitmdump, no addon"

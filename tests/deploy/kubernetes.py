@@ -8,9 +8,10 @@ from secrets import token_hex
 import httpx
 
 from tests.deploy.charts import helm
-from tests.support.cluster import ADMIN_TOKEN, answers
+from tests.support.cluster import ADMIN_TOKEN
 from tests.support.ports import eventually, free_ports
-from tests.support.process import BIN
+from tests.support.process import BIN, stepguard
+from tests.support.servers import answers
 
 _CUSTOM_KINDS = [
     ("monitoring.coreos.com", "v1", "PodMonitor"),
@@ -116,8 +117,6 @@ class Pod:
         volumes = {volume["name"]: volume for volume in self.spec["volumes"]}
         for mount in self.container["volumeMounts"] + self.spec["containers"][0]["volumeMounts"]:
             folder = self.root / mount["mountPath"].lstrip("/")
-            if "subPath" in mount:
-                continue
             folder.mkdir(parents=True, exist_ok=True)
             version = folder / f"..{token_hex(4)}"
             version.mkdir()
@@ -145,6 +144,11 @@ class Pod:
         eventually(lambda: self.process.poll() is not None or self.passes("startupProbe"), 60)
         assert self.process.poll() is None, (self.root / "err").read_text()
         return self
+
+    def run_init_container(self, name):
+        [container] = [each for each in self.spec["initContainers"] if each["name"] == name]
+        variables = {each["name"]: each["value"] for each in container["env"]}
+        stepguard(*map(self.local, container["args"]), env=variables, check=True)
 
     def passes(self, probe):
         check = self.container[probe]["httpGet"]

@@ -6,9 +6,9 @@ import httpx
 import yaml
 
 from tests.deploy.charts import rule_file
-from tests.support.cluster import answers, background
 from tests.support.outside import program
-from tests.support.ports import eventually, free_ports
+from tests.support.ports import eventually, free_port
+from tests.support.servers import answers, background
 
 
 class Server(httpx.Client):
@@ -28,7 +28,7 @@ class Server(httpx.Client):
 
 @contextmanager
 def _running(name, folder, *arguments):
-    [port] = free_ports(1)
+    port = free_port()
     command = [program(name), f"--web.listen-address=127.0.0.1:{port}", *arguments]
     with background(command, folder / f"{name}.log"), Server(port) as server:
         eventually(lambda: answers(server, "/-/ready"), 60)

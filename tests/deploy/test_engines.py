@@ -12,9 +12,9 @@ import yaml
 
 from tests.deploy.charts import CHART, EXAMPLES, examples_chart, local_values
 from tests.support.api import CLOSE, reply
-from tests.support.cluster import background
 from tests.support.outside import ROOT, program
 from tests.support.ports import eventually, free_ports
+from tests.support.servers import background
 from tests.support.world import TOKEN
 
 PAYMENTS = "/invoices/inv-42/payments"

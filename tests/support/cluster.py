@@ -1,7 +1,6 @@
 """A real Kubernetes API server with its etcd, on loopback. It has no nodes and no controllers."""
 
 import ssl
-import subprocess
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ import trustme
 from tests.support.keyrings import rsa_pem
 from tests.support.outside import program
 from tests.support.ports import eventually, free_ports
+from tests.support.servers import answers, background
 
 ISSUER = "https://cluster.example"
 ADMIN_TOKEN = "cluster-admin-token"
@@ -31,15 +31,6 @@ class Cluster:
         spec = {"audiences": [audience] if audience else []}
         answer = self.admin.post(f"{accounts}/{name}/token", json={"spec": spec})
         return answer.raise_for_status().json()["status"]["token"]
-
-
-@contextmanager
-def background(command, log):
-    with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 @contextmanager
@@ -91,10 +82,3 @@ def running_cluster(folder):
         stack.enter_context(admin)
         eventually(lambda: answers(admin, "/readyz"), seconds=90)
         yield Cluster(url, folder / "ca.pem", admin)
-
-
-def answers(client, path):
-    try:
-        return client.get(path).is_success
-    except httpx.TransportError:
-        return False

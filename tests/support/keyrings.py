@@ -1,6 +1,5 @@
 """Keyrings built from real policy and secret files."""
 
-import json
 from functools import cache
 
 import pytest
@@ -13,6 +12,7 @@ from gateway.model.http import Request
 from gateway.model.url import parse_url
 from gateway.policy.loading import load_policy
 from gateway.policy.watched import WatchedFiles
+from tests.support import process
 
 ORIGINS = ["https://api.example"]
 SECRET = "sk_live_51Hq/Zx+9MarkedSecret"
@@ -23,8 +23,7 @@ def write_policy(folder, credential=None, **sections):
     """`credential` gets the name `it`."""
     if credential:
         sections["credentials"] = {"it": {"origins": ORIGINS, **credential}}
-    (folder / "policy.yaml").write_text(json.dumps({"version": 1, **sections}))
-    return folder / "policy.yaml"
+    return process.write_policy(folder, sections)
 
 
 def keyring_of(folder, credential=None, previous=None, files=None, **sections):

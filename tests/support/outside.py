@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+PROGRAM_PATH = f"{ROOT}/.tools/bin:{os.environ['PATH']}:/usr/sbin"
 _SUITES = Path(os.environ.get("STEPGUARD_TEST_DATA", ROOT.parent / "shared" / "data"))
 
 
@@ -19,7 +20,7 @@ def suite(name):
 
 def program(name):
     """The path of a program; skips the test without it, except in CI, which installs them all."""
-    path = shutil.which(name, path=f"{ROOT}/.tools/bin:{os.environ['PATH']}:/usr/sbin")
+    path = shutil.which(name, path=PROGRAM_PATH)
     if path is None:
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         give_up(f"{name} is not installed: see scripts/install-tools")

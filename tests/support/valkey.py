@@ -1,23 +1,16 @@
 """A real Valkey on a loopback port, with the settings that docs/state.md asks for."""
 
 import signal
-import socket
 import subprocess
-import time
-from contextlib import suppress
 
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from tests.support.outside import program
+from tests.support.ports import free_port, poll
 
 _SETTINGS = {"appendonly": "yes", "appendfsync": "always", "maxmemory_policy": "noeviction", "save": ""}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 class Valkey:
@@ -44,14 +37,17 @@ class Valkey:
         for name, value in self._settings.items():
             command += [f"--{name.replace('_', '-')}", str(value)]
         self._process = subprocess.Popen(command)
-        deadline = time.monotonic() + 20
-        while time.monotonic() < deadline and self._process.poll() is None:
-            with suppress(redis.ConnectionError):  # which includes "still loading"
-                self.client.dbsize()
-                return
-            time.sleep(0.01)
-        self.kill()
-        raise RuntimeError(f"valkey-server did not start: see {self._log}")
+        poll(lambda: self._process.poll() is not None or self._answers(), seconds=20, pause=0.01)
+        if not self._answers():
+            self.kill()
+            raise RuntimeError(f"valkey-server did not start: see {self._log}")
+
+    def _answers(self):
+        try:
+            self.client.dbsize()
+        except redis.ConnectionError:  # which includes "still loading"
+            return False
+        return True
 
     def kill(self):
         """As a crash would: nothing is flushed."""
