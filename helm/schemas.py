@@ -35,7 +35,6 @@ class ContainerResources(Section):
 class ProxyDoor(Section):
     enabled: bool
     caSecret: str
-    trustKey: Literal["tls.crt", "ca.crt"]
 
 
 class Lockdown(Section):

@@ -1,6 +1,7 @@
 """Each shape, installed and upgraded in a real API server, and its gateway run from what was installed."""
 
 import ssl
+from pathlib import Path
 
 import httpx
 import pytest
@@ -139,20 +140,24 @@ def test_a_runner_can_use_its_sidecars_proxy_door(namespace, world, valkey, tmp_
     authority = trustme.CA()
     namespace.secret("door-ca", key_pair(authority.cert_pem, authority.private_key_pem))
     namespace.secret("stepguard", KEYS)
-    namespace.helm("install", *SIDECAR, values=local_values(world, valkey))
+    tunnel = {"name": "pinned", "action": "allow", "hosts": [world.other.name], "tunnel": True}
+    namespace.helm("install", *SIDECAR, values=local_values(world, valkey, rules=[tunnel]))
     pod = namespace.start(job_pod(namespace, tmp_path, proxy={"enabled": True, "caSecret": ca_secret}))
-    [mount] = [each for each in pod.spec["containers"][0]["volumeMounts"] if each["name"] == "stepguard-ca"]
+    assert [each["name"] for each in pod.spec["initContainers"]] == ["stepguard", "stepguard-trust"]
+    pod.run_init_container("stepguard-trust")
+    assert "stepguard-ca" not in [each["name"] for each in pod.spec["containers"][0]["volumeMounts"]]
     variables = pod.runner_environment()
-    assert variables["SSL_CERT_FILE"] == pod.local(mount["mountPath"])
-    certificate = pod.root / "etc/stepguard/ca" / mount["subPath"]
-    assert "PRIVATE" not in certificate.read_text()
-    assert certificate.stat().st_mode & 0o004  # the runner is another user
+    bundle = Path(variables["SSL_CERT_FILE"])
+    assert "PRIVATE" not in bundle.read_text()
+    assert bundle.stat().st_mode & 0o004  # the runner is another user
 
-    trust = ssl.create_default_context(cafile=certificate)
-    headers = {"Stepguard-Connection": "billing"}
-    answer = httpx.get(world.api.url, headers=headers, proxy=variables["HTTPS_PROXY"], verify=trust)
+    door = {"proxy": variables["HTTPS_PROXY"], "verify": ssl.create_default_context(cafile=bundle)}
+    answer = httpx.get(world.api.url, headers={"Stepguard-Connection": "billing"}, **door)
     assert answer.json() == {"ok": True}
     assert world.api.requests[0].headers["authorization"] == f"Bearer {TOKEN}"
+    tunnelled = httpx.get(world.other.url, **door)
+    assert tunnelled.json() == {"ok": True}
+    assert "Stepguard-Request-Id" not in tunnelled.headers
 
 
 def test_the_shared_gateway_can_open_its_proxy_door(namespace, world, valkey):

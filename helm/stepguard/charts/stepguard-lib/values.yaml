@@ -10,10 +10,10 @@ image:
 # /etc/stepguard/secrets/SECRET/KEY. A missing Secret makes only its own credentials unavailable.
 secrets: [stepguard]
 
-# The limit covers the worst case of the default policy; see "Sizing" in docs/operations.md.
+# The limit covers the step door at the default limits; see "Sizing" in docs/operations.md.
 resources:
   requests: {cpu: 100m, memory: 128Mi}
-  limits: {memory: 4Gi}
+  limits: {memory: 5Gi}
 
 # No other container of the pod may run as this user.
 uid: 8470
@@ -25,8 +25,6 @@ proxy:
   enabled: false
   # A kubernetes.io/tls Secret that holds the proxy door's CA. Without one, each sidecar makes its own.
   caSecret: ""
-  # The key of that Secret that a sidecar's pod trusts. Make it ca.crt if the CA is an intermediate.
-  trustKey: tls.crt
 
 # For the gateway's container, such as a volume for the policy's files.root.
 env: []

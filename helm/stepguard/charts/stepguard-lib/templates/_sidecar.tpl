@@ -22,11 +22,16 @@ The result is one line of JSON, so it needs no indenting.
 
 {{- /* Ours come first, so that the pod's own init containers are guarded too. */}}
 {{- $init := list (set (include "stepguard.container" $settings | fromYaml) "restartPolicy" "Always") }}
+{{- $volumes := include "stepguard.volumes" $settings | fromYamlArray }}
+{{- if $settings.proxy.enabled }}
+  {{- $init = append $init (include "stepguard.trust" $settings | fromYaml) }}
+  {{- $volumes = append $volumes (dict "name" "stepguard-trust" "emptyDir" (dict "medium" "Memory" "sizeLimit" "4Mi")) }}
+{{- end }}
 {{- if $settings.lockdown.enabled }}
   {{- $init = prepend $init (include "stepguard.lockdown" $settings | fromYaml) }}
 {{- end }}
 {{- $_ := set $spec "initContainers" (concat $init $ownInit) }}
-{{- $_ = set $spec "volumes" (concat (default list $spec.volumes) (include "stepguard.volumes" $settings | fromYamlArray)) }}
+{{- $_ = set $spec "volumes" (concat (default list $spec.volumes) $volumes) }}
 {{- range $settings.image.pullSecrets }}
   {{- $_ = set $spec "imagePullSecrets" (append (default list $spec.imagePullSecrets) (dict "name" .) | uniq) }}
 {{- end }}
@@ -40,16 +45,13 @@ The result is one line of JSON, so it needs no indenting.
 {{- define "stepguard.pointAtGateway" -}}
 {{- $added := dict "STEPGUARD_URL" "http://127.0.0.1:8470" }}
 {{- if .settings.proxy.enabled }}
-  {{- $ca := "/etc/stepguard/ca.pem" }}
   {{- $_ := set $added "NODE_USE_ENV_PROXY" "1" }}
   {{- range list "HTTPS_PROXY" "https_proxy" "HTTP_PROXY" "http_proxy" }}{{ $_ := set $added . "http://127.0.0.1:8472" }}{{ end }}
   {{- range list "NO_PROXY" "no_proxy" }}{{ $_ := set $added . "localhost,127.0.0.1,::1" }}{{ end }}
   {{- range list "SSL_CERT_FILE" "REQUESTS_CA_BUNDLE" "CURL_CA_BUNDLE" "NODE_EXTRA_CA_CERTS" "AWS_CA_BUNDLE" "GIT_SSL_CAINFO" }}
-    {{- $_ := set $added . $ca }}
+    {{- $_ := set $added . "/etc/stepguard/trust/bundle.pem" }}
   {{- end }}
-  {{- /* The certificate alone: its key is in the same volume. */}}
-  {{- $file := ternary "ca.pem" .settings.proxy.trustKey (empty .settings.proxy.caSecret) }}
-  {{- $mount := dict "name" "stepguard-ca" "mountPath" $ca "subPath" $file "readOnly" true }}
+  {{- $mount := dict "name" "stepguard-trust" "mountPath" "/etc/stepguard/trust" "readOnly" true }}
   {{- $_ = set .container "volumeMounts" (append (default list .container.volumeMounts) $mount) }}
 {{- end }}
 {{- $own := default list .container.env }}
@@ -84,6 +86,30 @@ The result is one line of JSON, so it needs no indenting.
 {{- end }}
 {{- end }}
 
+{{/*
+Writes the roots that the pod's programs trust: the door's CA, and the others for tunnels. It starts once the
+gateway is ready, so the CA exists.
+*/}}
+{{- define "stepguard.trust" -}}
+{{- $gateway := include "stepguard.container" . | fromYaml -}}
+name: stepguard-trust
+{{ pick $gateway "image" "imagePullPolicy" "securityContext" "terminationMessagePolicy" | toYaml }}
+args:
+  - env
+  - --policy=/etc/stepguard/policy/policy.yaml
+  - --proxy=127.0.0.1:8472
+  - --bundle=/etc/stepguard/trust/bundle.pem
+env:
+  # With callers, `env` wants a token for the URL that it prints. Only the bundle is used here.
+  - {name: STEPGUARD_TOKEN, value: unused}
+resources: {{ include "stepguard.initResources" . }}
+volumeMounts: {{ append $gateway.volumeMounts (dict "name" "stepguard-trust" "mountPath" "/etc/stepguard/trust") | toJson }}
+{{- end }}
+
+{{- define "stepguard.initResources" -}}
+{requests: {cpu: 50m, memory: 64Mi}, limits: {memory: 256Mi}}
+{{- end }}
+
 {{- define "stepguard.lockdown" -}}
 name: stepguard-lockdown
 image: {{ include "stepguard.image" . | quote }}
@@ -101,9 +127,7 @@ args:
   - --allow-dns
   {{- end }}
 terminationMessagePolicy: FallbackToLogsOnError
-resources:
-  requests: {cpu: 50m, memory: 64Mi}
-  limits: {memory: 128Mi}
+resources: {{ include "stepguard.initResources" . }}
 securityContext:
   # Kubernetes gives an added capability to root alone.
   runAsNonRoot: false
