@@ -8,11 +8,11 @@ credentials:
     type: bearer
     secret: {env: CRM_TOKEN}
     origins: ["https://api.example.com"]
-  weather:
+  maps:
     type: api_key
-    query: appid
-    secret: {env: WEATHER_KEY}
-    origins: ["https://weather.example"]
+    query: key
+    secret: {env: MAPS_KEY}
+    origins: ["https://maps.example"]
 tests:
   - {name: any public host, url: "https://anything.example/", expect: allow}
   - {name: cloud metadata, url: "https://169.254.169.254/", expect: deny}
