@@ -57,7 +57,8 @@ def _run(rig: Rig, name: str) -> list[Finding] | None:
     return findings
 
 
-try:
-    main(prog_name="python -m bench")
-except BenchError as error:
-    sys.exit(str(error))
+if __name__ == "__main__":
+    try:
+        main(prog_name="python -m bench")
+    except BenchError as error:
+        sys.exit(str(error))

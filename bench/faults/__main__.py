@@ -8,9 +8,10 @@ from bench.faults import hostile, journal
 
 RUNS = {"hostile": hostile.main, "journal": journal.main}
 
-parser = argparse.ArgumentParser(prog="python -m bench.faults", description=__doc__)
-parser.add_argument("run", nargs="?", choices=RUNS)
-parser.add_argument("options", nargs=argparse.REMAINDER, help="see RUN --help")
-chosen = parser.parse_args()
-signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a run still ends its processes
-sys.exit(max(RUNS[name](chosen.options) for name in ([chosen.run] if chosen.run else RUNS)))
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m bench.faults", description=__doc__)
+    parser.add_argument("run", nargs="?", choices=RUNS)
+    parser.add_argument("options", nargs=argparse.REMAINDER, help="see RUN --help")
+    chosen = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a run still ends its processes
+    sys.exit(max(RUNS[name](chosen.options) for name in ([chosen.run] if chosen.run else RUNS)))
