@@ -1,1 +1,1 @@
-"""The mitmproxy addons, and the only code that imports mitmproxy."""
+"""The doors and their host. Nothing outside this package imports mitmproxy."""

@@ -1,3 +1,3 @@
-# The policy in force when none is given: every public address may be called, and there are no credentials.
+# Used when no policy is given. It allows any public address and has no credentials.
 version: 1
 default_action: allow

@@ -20,7 +20,7 @@ _TRUST_VARIABLES = (
 _THIS_MACHINE = "localhost,127.0.0.1,::1"
 
 
-@click.command()
+@click.command(short_help="Print the variables that point programs at the proxy door.")
 @policy_option
 @click.option(
     "--proxy",

@@ -32,7 +32,7 @@ def keygen(key_file: Path) -> None:
     click.echo(public)
 
 
-@click.command()
+@click.command(short_help="Encrypt a secret, so that it is safe in git.")
 @click.argument("name")
 @click.option("--policy", type=_FILE, required=True, envvar="STEPGUARD_POLICY", help="The policy with NAME.")
 @click.option("--key", "key_file", type=_FILE, required=True, help="A file with the public key.")

@@ -1,1 +1,1 @@
-"""Request bodies and response parsers, one file for each format. Everything here is a pure function."""
+"""Pure functions that encode and parse bodies, a module to a format."""

@@ -1,7 +1,7 @@
 """The two ways a request goes wrong: a step fails (`StepError`), or it is turned away (`ProblemError`).
 
-A message is shown to the caller. It names the cause and the limit, and never quotes a body, a query
-string, an IP address, a secret or a library's own error text.
+Callers see messages, so these say what failed and which limit applied, with no body, query, IP address,
+secret or library error text.
 """
 
 from collections.abc import Sequence

@@ -97,7 +97,9 @@ def parse_url(text: str) -> Url:
     authority, path, query = parts.groups("")
     if "/." in path:
         path = remove_dot_segments(path)
-    return Url(parse_origin(authority), _escape_invalid(path) or "/", query and _escape_invalid(query))
+    if _NEEDS_ESCAPE.search(path) or (query and _NEEDS_ESCAPE.search(query)):
+        path, query = _NEEDS_ESCAPE.sub(_escape_match, path), _NEEDS_ESCAPE.sub(_escape_match, query)
+    return Url(parse_origin(authority), path or "/", query)
 
 
 def resolve_reference(base: Url, reference: str) -> Url:
@@ -153,10 +155,6 @@ def remove_dot_segments(path: str) -> str:
     if path.endswith(("/.", "/..")):
         kept.append("")
     return "/" + "/".join(kept)
-
-
-def _escape_invalid(text: str) -> str:
-    return _NEEDS_ESCAPE.sub(_escape_match, text)
 
 
 def _escape_match(match: re.Match[str]) -> str:

@@ -45,7 +45,7 @@ def refuse_clear(fields: Iterable[tuple[str, object]]) -> None:
     for name, value in fields:
         if not isinstance(value, SecretRef | None):
             raise ValueError(
-                f"a secret is never written in the policy in clear: write {name} as {{file: PATH}}, "
+                f"a policy cannot hold a secret in clear: write {name} as {{file: PATH}}, "
                 "{env: NAME}, {vault: {path: PATH, key: KEY}} or {sealed: VALUE}"
             )
 

@@ -40,7 +40,7 @@ def utf8_document(data: bytes) -> bytes:
 
 def check_nesting(data: bytes) -> None:
     """Comes before any decoding, which recurses."""
-    if len(data) <= MAX_NESTING or data.count(b"{") + data.count(b"[") <= MAX_NESTING:
+    if len(data) <= 2 * MAX_NESTING or data.count(b"{") + data.count(b"[") <= MAX_NESTING:
         return
     if b"\\" in data:
         data = data.replace(b"\\\\", b"").replace(b'\\"', b"")

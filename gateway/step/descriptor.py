@@ -11,7 +11,7 @@ from gateway.policy.section import Count
 
 Pairs = Annotated[
     dict[str, Any] | list[dict[str, Any]] | None,
-    Meta(description="An object, or a list of {name, value} or {Key, Value}. A list value repeats the name."),
+    Meta(description="One object, or {name, value} or {Key, Value} rows. An array sends its name per item."),
 ]
 _Id = Annotated[str, Meta(min_length=1, max_length=256)]
 _Delimiter = Annotated[

@@ -1,4 +1,4 @@
-"""Renders templates for where they land. A value can never add a segment, a key or a header.
+"""Renders templates for where they land. Values cannot change a request's structure.
 
 Each function reads the text's skeleton to learn the place of every template, before any value is looked at.
 """

@@ -95,7 +95,8 @@ class Planner:
         spec = faults.attempt(select_credential, draft, step, placeholder, url, policy, self._caller)
         if spec is not None and spec.query_name and url is not None:
             url = without_credential_name(draft, url, spec.query_name)
-        key_headers = self._key_headers(draft, spec)
+        wants_key = given.idempotent or given.idempotency_key_header is not None
+        key_headers = self._key_headers(draft, spec) if wants_key else []
         stripped: list[str] = []
         if headers:
             reserved = (spec.header_names if spec else _NO_NAMES).union(key_headers)
@@ -136,7 +137,7 @@ class Planner:
 
     def _key_headers(self, draft: Draft, spec: CredentialSpec | None) -> list[str]:
         name = draft.parameters.idempotency_key_header
-        if name is None and draft.parameters.idempotent:
+        if name is None:
             name = draft.profile.implied_key_header
         if name is None:
             return []

@@ -1,4 +1,4 @@
-"""Prometheus metrics. A label's value comes from the policy or a closed set, never from a step.
+"""Prometheus metrics. Labels hold only fixed words and the policy's names, so steps cannot add series.
 
 Counting is plain arithmetic on the event loop. prometheus-client's own metric objects take a lock and
 check labels on each call, so it is used only to expose the totals.

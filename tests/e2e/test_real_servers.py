@@ -1,16 +1,15 @@
 """The gateway against nginx, which serves files and puts TLS in front of httpbin."""
 
 import json
-import socket
 import subprocess
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 
 import pytest
 
 from tests.support.outside import program
-from tests.support.ports import eventually, free_ports
+from tests.support.ports import eventually, free_ports, is_listening
 from tests.support.world import TOKEN, World
 
 NGINX = """
@@ -64,11 +63,6 @@ def real(tmp_path_factory):
             finally:
                 process.kill()
                 httpbin.shutdown()
-
-
-def is_listening(port):
-    with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-        return True
 
 
 @pytest.mark.parametrize("method", ["POST", "PUT", "PATCH", "DELETE"])

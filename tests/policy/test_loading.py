@@ -73,7 +73,7 @@ def test_every_fault_is_listed(load):
 
 
 def test_a_secret_in_clear_is_refused_and_not_repeated(load):
-    with pytest.raises(PolicyError, match="never written in the policy in clear") as caught:
+    with pytest.raises(PolicyError, match="cannot hold a secret in clear") as caught:
         load("credentials: {c: {type: bearer, secret: hunter2hunter2, origins: ['https://a.example']}}")
     assert "hunter2" not in str(caught.value)
 
