@@ -64,4 +64,5 @@ def _markdown(table: Table) -> str:
 
 def number(value: float) -> str:
     """About three significant digits."""
-    return f"{value:,.{0 if isinstance(value, int) or abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f}"
+    decimals = 0 if isinstance(value, int) else sum(abs(value) < bound for bound in (100, 10, 0.2))
+    return f"{value:,.{decimals}f}"

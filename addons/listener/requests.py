@@ -14,8 +14,6 @@ _FRAMING = (b"content-length", b"transfer-encoding")
 class Incoming:
     """A request whose head has arrived, or whose `problem` says why it never will."""
 
-    __slots__ = ("chunks", "complete", "headers", "keep_alive", "method", "problem", "target")
-
     def __init__(self) -> None:
         self.method = self.target = b""
         self.headers: dict[bytes, bytes] = {}
@@ -33,8 +31,6 @@ class Incoming:
 
 
 class RequestReader:
-    __slots__ = ("_allowance", "_in_body", "_parser", "_progressed", "is_broken", "reading", "requests")
-
     def __init__(self) -> None:
         self.requests: deque[Incoming] = deque()
         self.is_broken = False

@@ -13,8 +13,6 @@ _SMALL = 64 * 2**10  # an answer this small never waits for room
 
 
 class _Share:
-    __slots__ = ("bytes", "requests")
-
     def __init__(self) -> None:
         self.bytes = self.requests = 0
 
@@ -69,8 +67,6 @@ class Budget:
 
 class Hold:
     """One request's part of the budget."""
-
-    __slots__ = ("_budget", "_bytes", "_share")
 
     def __init__(self, budget: Budget, share: _Share) -> None:
         self._budget = budget

@@ -29,11 +29,6 @@ _MAY_LEAD_ON = REDIRECTS | {206}
 
 
 class Call:
-    __slots__ = (
-        *("_held_before", "_location", "_visit", "answer", "attempts", "credential", "delivery", "download"),
-        *("_wanted", "hops", "plan", "token_was_stale"),
-    )
-
     def __init__(self, visit: Visit, plan: Plan) -> None:
         self._visit = visit
         self.plan = plan

@@ -51,8 +51,6 @@ class Watchdog:
 class Control:
     """One step's handle. Inside `with control.until(...)`, an interruption is raised as a StepError."""
 
-    __slots__ = ("_interruption", "_task", "_waker", "_watchdog", "allowed_seconds", "deadline", "hung_up")
-
     def __init__(self, watchdog: Watchdog) -> None:
         self.hung_up = False
         self.deadline = inf

@@ -6,8 +6,6 @@ from gateway.model.errors import Delivery
 
 
 class DeliveryLog:
-    __slots__ = ("_is_open", "_open_writes", "first_sent")
-
     def __init__(self) -> None:
         self.first_sent: float | None = None
         self._is_open = False

@@ -16,8 +16,6 @@ from gateway.telemetry.record import elapsed_ms, names_with_values, new_record
 
 
 class Visit:
-    __slots__ = ("caller", "control", "gateway", "hold", "record", "snapshot", "started", "traceparent")
-
     def __init__(self, gateway: Gateway, door: str, traceparent: str | None = None) -> None:
         self.gateway = gateway
         self.snapshot = gateway.snapshot

@@ -1,7 +1,7 @@
 """A non-blocking socket, plain or TLS, that coroutines pull from. Both ends of a step have one.
 
 The loops' own transports copy TLS through memory buffers, keep those for each connection, and write at once.
-Here OpenSSL has the socket, and all that is written in one turn of the loop goes out together at its end.
+Here OpenSSL has the socket, and what is written in a few turns of the loop goes out together.
 That wakes each peer less often, and keeps the kernel out of the interpreter's caches.
 
 - Reading stops when `_READ_AHEAD` bytes wait unread, until `read_on`.
@@ -26,6 +26,7 @@ _READ_AHEAD = 256 * 2**10
 _WRITE_AHEAD = 64 * 2**10
 _PLAIN_READ = 120 * 2**10  # from 128 KiB up, malloc asks the kernel for each buffer
 _TLS_RECORD = 16 * 2**10  # a read of this size leaves nothing inside OpenSSL, where no poll would see it
+_GATHERING_TURNS = 3
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # SO_LINGER, for no time at all
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
@@ -198,7 +199,10 @@ class Channel:
             self.abort(error)
 
 
-def _send_all(outbox: list[Channel]) -> None:
+def _send_all(outbox: list[Channel], turns_left: int = _GATHERING_TURNS) -> None:
+    if turns_left and len(outbox) > 1:  # under load, more writes are a turn or two behind these
+        asyncio.get_running_loop().call_soon(_send_all, outbox, turns_left - 1)
+        return
     channels = outbox.copy()
     outbox.clear()
     for channel in channels:

@@ -33,19 +33,14 @@ def request_head(request: Request, is_framed: bool = False) -> bytes:
 def header_map(fields: bytes, errors: str) -> dict[str, str]:
     """`ResponseReader.fields` by lower-case name, with repeats joined."""
     headers: dict[str, str] = {}
-    parts = iter(fields.decode("utf-8", errors).split("\n"))
-    for name, value in zip(parts, parts):  # noqa: B905 (a keyword makes the call slower)
-        name, value = name.lower(), value.strip(" \t")
+    lines = iter(fields.decode("utf-8", errors).split("\n") if fields else ())
+    for line in lines:
+        name, value = line.lower(), next(lines).strip(" \t")
         headers[name] = f"{headers[name]}, {value}" if name in headers else value
     return headers
 
 
 class ResponseReader:
-    __slots__ = (
-        *("_allowance", "_head_only", "_lines", "_max_head_bytes", "_parser", "_progressed"),
-        *("chunks", "complete", "fields", "headers", "keep_alive", "reason", "status"),
-    )
-
     def __init__(self) -> None:
         self._parser = httptools.HttpResponseParser(self)
         self.expect("GET", 0)

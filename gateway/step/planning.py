@@ -45,8 +45,6 @@ def _has_name(headers: Headers, key_headers: list[str], name: str) -> bool:
 class Planner:
     """Plans one step. `step` is set once the envelope is read, so that an invalid step can be audited."""
 
-    __slots__ = ("_caller", "_faults", "_policy", "_renamed", "_undecoded", "step")
-
     def __init__(self, policy: Policy, caller: str) -> None:
         self._policy = policy
         self._caller = caller

@@ -88,18 +88,20 @@ class Record(Struct, omit_defaults=True, gc=False):
 
 
 def new_record(door: str, policy: str) -> Record:
-    return Record(datetime.now(UTC), new_request_id(), door, policy)
+    """Its id is a ULID, so ids sort by time. The random part uses only the digits of hexadecimal."""
+    moment, id_start = _moment(time_ns() // 1_000_000)
+    return Record(moment, id_start + getrandbits(64).to_bytes(8).hex().upper(), door, policy)
+
+
+def new_request_id() -> str:
+    return new_record("", "").request_id
 
 
 def elapsed_ms(since: float) -> float:
     return (monotonic() - since) * 1e5 // 1 / 100  # round() costs several times as much
 
 
-def new_request_id() -> str:
-    """A ULID, so ids sort by time. Its random part uses only the digits that hexadecimal shares with it."""
-    return _moment(time_ns() // 1_000_000) + getrandbits(64).to_bytes(8).hex().upper()
-
-
 @lru_cache(maxsize=1)
-def _moment(milliseconds: int) -> str:
-    return "".join([_PAIRS[milliseconds >> shift & 1023] for shift in (40, 30, 20, 10, 0)])
+def _moment(milliseconds: int) -> tuple[datetime, str]:
+    id_start = "".join([_PAIRS[milliseconds >> shift & 1023] for shift in (40, 30, 20, 10, 0)])
+    return datetime.fromtimestamp(milliseconds / 1000, UTC), id_start

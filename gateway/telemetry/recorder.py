@@ -12,7 +12,7 @@ from gateway.telemetry.record import Record
 if TYPE_CHECKING:
     from gateway.telemetry.traces import Tracer
 
-_BATCH_SECONDS = 0.01  # in batches the work is cheaper, and comes after the answers have left
+_BATCH_SECONDS = 0.025  # in batches the work is cheaper, and comes after the answers have left
 _FLUSH_SECONDS = 2
 
 
