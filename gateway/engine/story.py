@@ -26,6 +26,8 @@ async def run_step(visit: Visit, data: bytes, check: Callable[[Plan], None] | No
     call = None
     try:
         plan = await plan_step(visit, data)
+        # Steps that came together are all planned before any is sent. That keeps the CPU's caches warm.
+        await asyncio.sleep(0)
         if check is not None:
             check(plan)
         call = Call(visit, plan)
