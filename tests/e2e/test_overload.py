@@ -73,7 +73,9 @@ def test_a_blocked_audit_log_stops_steps_and_loses_no_record_of_one(world):
         503,
     ]
     with open(reading) as log:  # noqa: PTH123
-        assert [json.loads(log.readline())["request_id"] for _ in sent] == sent
+        # One batch can fill so small a backlog for a moment, which leaves records of 503s among the rest.
+        taken = (record for record in map(json.loads, log) if "problem_status" not in record)
+        assert [next(taken)["request_id"] for _ in sent] == sent
         eventually(lambda: gateway.post(make_step(world.api.url))[0] == 200)
     eventually(lambda: gateway.post(make_step(world.api.url))[0] == 503)  # now that nobody can read it
     assert "audit log cannot be written" in gateway.stderr
