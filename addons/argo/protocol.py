@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Raw, Struct, field
 
 from gateway.model.errors import Fault, InvalidStepError, ProblemError
-from gateway.model.values import decode_exact, encode
+from gateway.model.values import decode_exact, decode_members, encode
 from gateway.policy.profiles import Profile
 from gateway.step.decoding import utf8_document
 from gateway.step.plan import Plan
@@ -19,8 +19,6 @@ _PLUGIN = "stepguard"
 _SMALL_OUTPUTS = ("status", "delivery")
 _OUTPUTS = (*_SMALL_OUTPUTS, "body", "headers")
 _LONGEST_MESSAGE = 4000
-
-_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 class _Named(Struct):
@@ -102,14 +100,14 @@ def turned_away(task: Task, error: ProblemError, request_id: str) -> bytes:
 
 
 def finished(task: Task, result: bytes, profile: Profile | None, status: int | None) -> bytes:
-    members = _members(result)
+    members = decode_members(result)
     values = _facts(members.pop("output", None), profile)
     error = decode_exact(members.get("error", b"{}"))
     if (body := error.get("http", error).pop("body", None)) is not None:
         values["body"] = Raw(encode(body))
     delivery = _text(members["delivery"])
     essentials = {"status": str(status or ""), "delivery": delivery}
-    mapped = _members(members.pop("mapped", b"{}"))
+    mapped = decode_members(members.pop("mapped", b"{}"))
     wanted = task.declared or [*_OUTPUTS, *mapped]
     texts = {name: _text(value) for name, value in values.items() if name in wanted} | essentials
     texts |= {name: _text(value) for name, value in mapped.items()}
@@ -134,7 +132,7 @@ def _facts(output: Raw | None, profile: Profile | None) -> dict[str, Raw]:
         return {}
     if isinstance(profile.output, str):
         return {profile.output: output}
-    return {profile.output.get(key, key): value for key, value in _members(output).items()}
+    return {profile.output.get(key, key): value for key, value in decode_members(output).items()}
 
 
 def _text(value: Raw) -> str:

@@ -1,7 +1,6 @@
 """What a CONNECT and a request share: a caller, a verdict, a turn, deadlines, and a true record."""
 
 import asyncio
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -21,8 +20,6 @@ from gateway.proxy.problems import explain
 from gateway.proxy.requests import Head, caller_token
 from gateway.proxy.responses import REQUEST_ID
 from gateway.telemetry.record import OK, Hop, elapsed_ms
-
-log = logging.getLogger(__name__)
 
 STAGE_SECONDS = 30  # for each of: the verdict, a turn under a rate, a token and a connection
 SILENCE_SECONDS = 600  # with no byte moving either way
@@ -55,7 +52,7 @@ class Errand(ABC):
         except (StepError, ProblemError) as error:
             self._fail(self._failure or error)
         except Exception:
-            self._fail(self._bug())
+            self._fail(self.visit.met_a_bug())
         finally:
             stream.on_hang_up = None
             self._complete_record()
@@ -128,7 +125,7 @@ class Errand(ABC):
                 self._failure = problem
                 self._interrupt(caller_gone())
             except Exception:
-                self._interrupt(self._bug())
+                self._interrupt(self.visit.met_a_bug())
 
         task = asyncio.create_task(guarded())
         try:
@@ -143,10 +140,6 @@ class Errand(ABC):
     def _interrupt(self, error: StepError) -> None:
         if self.visit.control in self.visit.gateway.watchdog.watched:  # at most once
             self.visit.control.interrupt(error)
-
-    def _bug(self) -> StepError:
-        log.exception("Request %s met a bug.", self.visit.record.request_id)
-        return StepError(Code.INTERNAL_ERROR, "The gateway met a bug. Its log has the details.")
 
     def _fail(self, error: StepError | ProblemError) -> None:
         record, stream, hop = self.visit.record, self.stream, self._hop

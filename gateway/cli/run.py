@@ -42,6 +42,7 @@ def run(
     from gateway.cli.documents import problem_lines, read_document
     from gateway.cli.runners import run_here, run_there
     from gateway.model.errors import ProblemError
+    from gateway.model.values import decode_members
     from gateway.step.result import Problem
     from gateway.telemetry.record import new_request_id
 
@@ -61,5 +62,5 @@ def run(
         click.echo("\n".join(problem_lines(step.name, error)), err=True)
         status, answer = error.status, msgspec.json.encode(Problem.of(error, new_request_id()))
     click.echo(msgspec.json.format(answer))
-    is_ok = status == 200 and bytes(msgspec.json.decode(answer, type=dict[str, msgspec.Raw])["ok"]) == b"true"
+    is_ok = status == 200 and bytes(decode_members(answer)["ok"]) == b"true"
     raise SystemExit(0 if is_ok else INVALID if status in _BAD_STEP else FAILED)

@@ -2,7 +2,7 @@
 
 import msgspec
 
-_skim = msgspec.json.Decoder(msgspec.Raw).decode
+from gateway.model.values import skim
 
 
 def json_value(text: bytes) -> msgspec.Raw | None:
@@ -16,7 +16,7 @@ def json_value(text: bytes) -> msgspec.Raw | None:
 
 def _well_formed(text: bytes) -> msgspec.Raw | None:
     try:
-        return _skim(text)
+        return skim(text)
     except (msgspec.DecodeError, RecursionError):
         return None
 

@@ -56,7 +56,7 @@ def grant_request(url: Url, form: Mapping[str, str], headers: Headers) -> Reques
 def granted_token(response: Response) -> Token:
     fields = fields_of(response)
     code = f" ({fields['error']})" if fields.get("error") in _ERROR_CODES else ""
-    if code or not 200 <= response.status < 300:
+    if code or not response.is_success:
         raise no_token(f"was refused with status {response.status}{code}")
     seconds = str(fields.get("expires_in"))  # some servers send a string, and some 0 for "never"
     lifetime = float(seconds) if _SECONDS.fullmatch(seconds) else None

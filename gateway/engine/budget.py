@@ -93,7 +93,7 @@ class Hold:
         self.add(size)
 
     def add(self, size: int) -> None:
-        """For bytes that are here already; negative for bytes let go."""
+        """For bytes that are here already."""
         self._bytes += size
         self._share.bytes += size
         self._budget.total.bytes += size

@@ -7,19 +7,13 @@ from collections.abc import Awaitable, Callable
 from math import inf
 from typing import Any
 
-import msgspec
-from msgspec import Raw
-
 from gateway.engine.visit import Visit
 from gateway.model.errors import Code, Delivery, StepError
-from gateway.model.values import decode_exact, encode
+from gateway.model.values import decode_exact, decode_members, encode
 from gateway.state.journal import Lost, Operation, Outcome, Replay
 from gateway.step.plan import Plan
 from gateway.step.result import Failure, Result
 from gateway.telemetry.record import OK, elapsed_ms
-
-# Not as a Result: another release may have stored it, and the body needs no parsing.
-_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 async def result_if_sent_before(visit: Visit, plan: Plan, obstacle: StepError) -> bytes | None:
@@ -74,16 +68,21 @@ def with_delivery(visit: Visit, result: bytes, delivery: Delivery) -> bytes:
     if delivery is visit.record.delivery:
         return result
     visit.record.delivery = delivery
-    return encode({**_members(result), "delivery": delivery})
+    return encode({**decode_members(result), "delivery": delivery})
 
 
 def _replayed(visit: Visit, replay: Replay) -> bytes:
     record, outcome = visit.record, replay.outcome
-    result: dict[str, Any] = {**_members(outcome.result), "delivery": outcome.delivery, "replayed": True}
+    # Not as a Result: another release may have stored it, and the body needs no parsing.
+    result: dict[str, Any] = {
+        **decode_members(outcome.result),
+        "delivery": outcome.delivery,
+        "replayed": True,
+    }
     record.replay_of, record.outcome = decode_exact(result["request_id"]), OK
     record.delivery, record.status = outcome.delivery, outcome.status
     if "error" in result:
-        error = _members(result["error"])
+        error = decode_members(result["error"])
         record.outcome = decode_exact(error["code"])
         if not replay.may_resend:
             result["error"] = {**error, "retryable": False}

@@ -32,7 +32,7 @@ async def send_side_request(
                 while not response.status:
                     await connection.progress()
                 body, _ = await read_body(connection, _MAX_BODY_BYTES, None, None)
-                return Response(response.status, "", response.headers, body)
+                return Response(response.status, response.headers, body)
             finally:
                 pool.release(connection)
     except TimeoutError:

@@ -1,7 +1,6 @@
 """A step's whole story: plan it, record it if it is a journalled write, make the call, report."""
 
 import asyncio
-import logging
 from collections.abc import Callable
 from functools import partial
 
@@ -12,13 +11,11 @@ from gateway.engine.preparation import attach_file, plan_step
 from gateway.engine.reporting import report_answer, report_failure
 from gateway.engine.visit import Visit
 from gateway.engine.volume import Download, Location
-from gateway.model.errors import Code, Delivery, ProblemError, StepError
+from gateway.model.errors import Delivery, ProblemError, StepError
 from gateway.model.values import encode
 from gateway.step.plan import Plan
 from gateway.step.result import AttemptSummary, Failure, Result
 from gateway.telemetry.record import OK, elapsed_ms
-
-log = logging.getLogger(__name__)
 
 
 async def run_step(visit: Visit, data: bytes, check: Callable[[Plan], None] | None = None) -> bytes:
@@ -90,9 +87,9 @@ def _conclude(visit: Visit, call: Call | None, result: Result) -> bytes:
 
 
 def _bug(visit: Visit, call: Call | None) -> bytes:
-    log.exception("Request %s met a bug.", visit.record.request_id)
-    visit.record.outcome = Code.INTERNAL_ERROR
-    failure = Failure(Code.INTERNAL_ERROR, "The gateway met a bug. Its log has the details.", retryable=False)
+    error = visit.met_a_bug()
+    visit.record.outcome = error.code
+    failure = Failure(error.code, error.message, retryable=False)
     return _conclude(
         visit, call, Result(False, visit.record.request_id, Delivery.NOT_SENT, 0, 0, error=failure)
     )

@@ -1,5 +1,6 @@
 """One request's stay in the gateway, from a door to the audit log."""
 
+import logging
 from contextlib import suppress
 from time import monotonic
 
@@ -7,12 +8,14 @@ from gateway.engine.budget import Hold
 from gateway.engine.control import Control
 from gateway.engine.gateway import Gateway
 from gateway.engine.side_requests import send_side_request
-from gateway.model.errors import ProblemError, StepError
+from gateway.model.errors import Code, ProblemError, StepError
 from gateway.model.http import Request, Response
 from gateway.model.tls import ClientCertificate
 from gateway.model.url import Url
 from gateway.policy.schema import ANONYMOUS
 from gateway.telemetry.record import elapsed_ms, names_with_values, new_record
+
+log = logging.getLogger(__name__)
 
 
 class Visit:
@@ -58,6 +61,11 @@ class Visit:
 
     async def send_side_request(self, request: Request, certificate: ClientCertificate | None) -> Response:
         return await send_side_request(self.gateway.pool, self.snapshot, self.caller, request, certificate)
+
+    def met_a_bug(self) -> StepError:
+        """Call while handling an unexpected exception. Logs it, and gives what the caller may be told."""
+        log.exception("Request %s met a bug.", self.record.request_id)
+        return StepError(Code.INTERNAL_ERROR, "The gateway met a bug. Its log has the details.")
 
     def report(self) -> None:
         """Call once for each request, whatever became of it."""

@@ -30,12 +30,15 @@ class Response(Struct, frozen=True, gc=False):
     """Header names are in lower case, repeats joined with ", ". The body's content coding is undone."""
 
     status: int
-    reason: str
     headers: dict[str, str]
     body: bytes
 
     def __repr__(self) -> str:
         return f"Response({self.status})"
+
+    @property
+    def is_success(self) -> bool:
+        return 200 <= self.status < 300
 
 
 type Send = Callable[[Request, ClientCertificate | None], Awaitable[Response]]

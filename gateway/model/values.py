@@ -12,6 +12,8 @@ def keep_digits(number: str) -> Raw:
 
 
 decode_exact = msgspec.json.Decoder(float_hook=keep_digits).decode
+decode_members = msgspec.json.Decoder(dict[str, Raw]).decode  # an object, with its values left unparsed
+skim = msgspec.json.Decoder(Raw).decode  # checks the syntax, and builds nothing
 encode = msgspec.json.Encoder().encode
 
 

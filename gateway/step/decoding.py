@@ -10,7 +10,7 @@ from msgspec import UNSET, Raw, Struct
 
 from gateway.model.diagnosis import diagnose, unknown_key
 from gateway.model.errors import ProblemError, invalid
-from gateway.model.values import decode_exact, encode, keep_digits
+from gateway.model.values import decode_exact, decode_members, encode, keep_digits, skim
 from gateway.step.faults import Faults
 
 type Members = dict[str, Raw]
@@ -22,9 +22,7 @@ _AS_DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
 _STRING = re.compile(rb'"[^"]*+"?')
 
-_decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode_plain = msgspec.json.Decoder(float_hook=float).decode
-_skim = msgspec.json.Decoder(Raw).decode
 
 
 def utf8_document(data: bytes) -> bytes:
@@ -52,7 +50,7 @@ def check_nesting(data: bytes) -> None:
 
 def check_syntax(data: bytes) -> None:
     try:
-        _skim(data)
+        skim(data)
     except msgspec.DecodeError as error:
         place = str(error).partition(" (byte ")[2].removesuffix(")")
         where = "it is empty or ends too soon"
@@ -65,7 +63,7 @@ def check_syntax(data: bytes) -> None:
 def members_of(data: bytes, field: str, faults: Faults) -> Members:
     check_syntax(data)
     try:
-        members = _decode_members(data)
+        members = decode_members(data)
     except msgspec.DecodeError:
         raise invalid(field, "invalid_value", "Expected an object.") from None
     if lost_a_key(data, members):

@@ -48,7 +48,7 @@ class Endpoint:
         if self.error:
             raise self.error
         body = {"access_token": f"token-number-{len(self.requests)}", **self.fields}
-        return Response(self.status, "", {}, json.dumps(body).encode())
+        return Response(self.status, {}, json.dumps(body).encode())
 
     @property
     def form(self):

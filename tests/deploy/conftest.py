@@ -6,7 +6,6 @@ from tests.deploy.kubernetes import Namespace, add_custom_kinds
 from tests.deploy.prometheus import running_pushgateway
 from tests.support.cluster import running_cluster
 from tests.support.valkey import Valkey
-from tests.support.world import World
 
 
 @pytest.fixture(scope="session")
@@ -20,12 +19,6 @@ def cluster(tmp_path_factory):
 def namespace(cluster, tmp_path):
     with closing(Namespace(cluster, tmp_path)) as namespace:
         yield namespace
-
-
-@pytest.fixture
-def world(tmp_path):
-    with closing(World(tmp_path)) as world:
-        yield world
 
 
 @pytest.fixture

@@ -7,12 +7,6 @@ import pytest
 from tests.support.world import World
 
 
-@pytest.fixture
-def world(tmp_path):
-    with closing(World(tmp_path)) as world:
-        yield world
-
-
 @pytest.fixture(scope="session")
 def shared_world(tmp_path_factory):
     with closing(World(tmp_path_factory.mktemp("world"))) as world:

@@ -6,7 +6,7 @@ import socket
 import ssl
 import time
 import weakref
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import pytest
 import uvloop
@@ -23,7 +23,6 @@ from gateway.outbound.resolver import Resolver
 from gateway.outbound.trust import TrustStore
 from gateway.policy.network import Cidr, Nameserver, Network, PrivateException
 from tests.support.api import CLOSE, RESET, reply, server_context
-from tests.support.world import World
 
 
 class Way:
@@ -49,12 +48,6 @@ class Way:
         while await connection.read():
             pass
         return connection
-
-
-@pytest.fixture
-def world(tmp_path):
-    with closing(World(tmp_path)) as world:
-        yield world
 
 
 @pytest.fixture

@@ -32,7 +32,7 @@ class GithubApp(TokenCredential):
         limits = {"repositories": spec.repositories, "permissions": spec.permissions}
         body = encode({name: limit for name, limit in limits.items() if limit})
         response = await send(Request("POST", url, headers, body))
-        if not 200 <= response.status < 300:
+        if not response.is_success:
             raise no_token(f"was refused with status {response.status}")
         fields = fields_of(response)
         return token_from(fields.get("token"), _seconds_until(fields.get("expires_at")))

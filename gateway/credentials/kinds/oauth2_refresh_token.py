@@ -83,7 +83,7 @@ class RefreshToken(TokenCredential):
     async def _spend(self, refresh_token: str, kept: Kept, send: AskForToken) -> Token:
         asked_at = time.time()
         response = await send(self._client.request("refresh_token", refresh_token=refresh_token))
-        successor = fields_of(response).get("refresh_token") if 200 <= response.status < 300 else None
+        successor = fields_of(response).get("refresh_token") if response.is_success else None
         grant = _Grant(refresh_token=successor if isinstance(successor, str) and successor else refresh_token)
         try:
             token = granted_token(response)
