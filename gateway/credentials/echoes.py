@@ -14,7 +14,7 @@ from gateway.credentials.spellings import AMBIGUOUS, END, ESCAPE_STARTS, longest
 type Span = tuple[int, int]
 
 _ALPHANUMERIC_RUN = re.compile(r"[A-Za-z0-9]+")
-_ANCHOR_LENGTH = 16  # a substring search skips furthest at about this length
+_ANCHOR_LENGTH = 16
 _URL_SAFE = str.maketrans("+/", "-_")
 _LOOKAHEAD = 6
 

@@ -1,15 +1,18 @@
 """Removes echoed secrets from whole answers and from streams."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import compress
 
+from gateway.credentials.clues import Clue, escape_finder, finder_of
 from gateway.credentials.echoes import Needle, Span, needles_for
-from gateway.credentials.spellings import END, ESCAPE_BYTES, ESCAPE_STARTS, may_escape_alphanumerics
+from gateway.credentials.spellings import END, ESCAPE_BYTES, ESCAPE_STARTS
 
 REDACTED = b"REDACTED"
 MIN_SECRET_BYTES = 8  # anything shorter turns up in ordinary text
 
+_SHORTEST_GAP = 512  # between stretches, so that a flood of clues does not start a search for each
 _TOO_MANY_ZEROS = bytes(4)  # to stand between two characters
 
 
@@ -22,6 +25,9 @@ class Redactor:
                 for anchor, needle in needles_for(secret):
                     self._by_anchor.setdefault(anchor, []).append(needle)
                     self._needles.append(needle)
+        # With no letter or digit to go by, any byte that an echo can start with is a clue.
+        starts = {byte for each in self._by_anchor.get(b"", ()) for byte in each.plain[:1] + ESCAPE_STARTS}
+        self._anchors = frozenset([*filter(None, self._by_anchor), *(bytes([byte]) for byte in starts)])
 
     @cached_property
     def reach(self) -> int:
@@ -30,11 +36,11 @@ class Redactor:
 
     def scrub(self, data: bytes) -> bytes:
         """`data` itself if it holds no echo."""
-        suspects = self.suspects(data)
-        if not suspects:
+        clues = self.suspects(data)
+        if not clues:
             return data
         kept, position = [], 0
-        for start, end in _merged(span for span in _spans(suspects, data) if span[1] <= len(data)):
+        for start, end in _merged(self._echoes(data, clues)):
             kept.append(data[position:start])
             position = end
         return REDACTED.join([*kept, data[position:]]) if kept else data
@@ -50,17 +56,38 @@ class Redactor:
 
     def survey(self, data: bytes) -> tuple[list[Span], int]:
         """The whole echoes in `data`, and where the tail starts that more data could make into one."""
-        suspects = self.suspects(data)
-        spans = [*_spans(suspects, data), *_spans(self._needles, data, self._earliest_open(data))]
-        tail = min((start for start, end in spans if end > len(data)), default=len(data))
-        return _merged(span for span in spans if span[1] <= len(data)), tail
+        unsure = _spans(self._needles, data, self._earliest_open(data))
+        tail = min((start for start, end in unsure if end > len(data)), default=len(data))
+        return _merged(self._echoes(data, self.suspects(data))), tail
 
-    def suspects(self, data: bytes) -> list[Needle]:
-        """Those that `data` may hold."""
-        if may_escape_alphanumerics(data):
+    def suspects(self, data: bytes) -> list[Clue]:
+        """The places where `data` may hold an echo."""
+        return finder_of(self._anchors)(data) + escape_finder()(data) if self._anchors else []
+
+    def _echoes(self, data: bytes, clues: list[Clue]) -> Iterator[Span]:
+        for first, last in self._stretches(data, clues):
+            stretch = data[first:last]
+            spans = _spans(self._possible_in(stretch), stretch)
+            yield from ((first + start, first + end) for start, end in spans if end <= len(stretch))
+
+    def _stretches(self, data: bytes, clues: list[Clue]) -> list[Span]:
+        """An echo is written in `_alphabet` alone, so it lies in the run of those bytes around a clue."""
+        stretches: list[Span] = []
+        last = 0
+        for place in sorted(start for _, start, _ in clues):
+            if place >= last:
+                if stretches and place - last < _SHORTEST_GAP:
+                    first, _ = stretches.pop()
+                else:
+                    first = last + len(data[last:place].rstrip(self._alphabet))
+                beyond = self._outside_alphabet.search(data, place)
+                last = beyond.start() if beyond else len(data)
+                stretches.append((first, last))
+        return stretches
+
+    def _possible_in(self, data: bytes) -> list[Needle]:
+        if escape_finder()(data):
             return self._needles
-        if sum(map(data.find, self._by_anchor)) == -len(self._by_anchor):  # each gave -1
-            return []
         return [needle for anchor, needles in self._by_anchor.items() if anchor in data for needle in needles]
 
     def _earliest_open(self, data: bytes) -> int:
@@ -74,6 +101,10 @@ class Redactor:
     @cached_property
     def _alphabet(self) -> bytes:
         return bytes(set(ESCAPE_BYTES).union(*(needle.plain for needle in self._needles)))
+
+    @cached_property
+    def _outside_alphabet(self) -> re.Pattern[bytes]:
+        return re.compile(b"[^%b]" % re.escape(self._alphabet))
 
     @cached_property
     def _longest_plain(self) -> int:
@@ -94,7 +125,7 @@ class Masker:
 
     def feed(self, chunk: bytes) -> bytes:
         data, masked = self._held + chunk, self._held_masked + chunk
-        spaced = data.replace(_TOO_MANY_ZEROS, b"\1" * len(_TOO_MANY_ZEROS))
+        spaced = data.replace(_TOO_MANY_ZEROS, b"\1" * len(_TOO_MANY_ZEROS)) if 0 in data else data
         text = spaced.replace(b"\0", b"")
         spans, tail = self._redactor.survey(text)
         if spans:

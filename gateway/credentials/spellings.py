@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from functools import cache
 from itertools import product
+from string import ascii_letters, digits
 
 END = b"\xff"  # never part of UTF-8
 AMBIGUOUS = frozenset("%\\&")  # `%25` is a percent sign, and so is its first byte
@@ -19,22 +20,16 @@ _MAX_ZEROS = 4  # before the digits of a character reference
 _JSON = {'"': '"', "\\": "\\", "/": "/", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
 _XML = {"&": "amp", "<": "lt", ">": "gt", '"': "quot", "'": "apos"}
 
-# Every escape of a letter or digit, escaped again or not, holds a match of one of these.
-_ALPHANUMERIC = rb"3[0-9]|[46][1-9A-Fa-f]|[57][0-9Aa]"
-_PERCENT_HINT = re.compile(rb"%(?:(?:25)?(?:" + _ALPHANUMERIC + rb")|23|26#|5[Cc]u00)").search
-_JSON_HINT = re.compile(rb"\\u00(?:" + _ALPHANUMERIC + rb"|2[35]|26#|5[Cc])").search
-_XML_HINT = re.compile(rb"&(?:amp;)?#(?!0?3[49];|x2[27];|x?[1-9][0-9]{3})").search
-
 type _Place = tuple[str, int]  # the characters that may stand here; how many may, or 0 for exactly one
 
 
-def may_escape_alphanumerics(data: bytes) -> bool:
-    """If not, every run of letters and digits in an echo stands in `data` as it is."""
-    return bool(
-        (0x5C in data and _JSON_HINT(data))
-        or (0x25 in data and _PERCENT_HINT(data))
-        or (0x26 in data and _XML_HINT(data))
-    )
+def alphanumeric_escapes() -> Iterator[bytes]:
+    """Every escape of a letter or digit, escaped again or not, holds one of these."""
+    # The second escaping changes a letter, a digit, `#` or `;` of the first, or else only its opening sign.
+    for char in ascii_letters + digits + "#;":
+        yield from _written_out(char)
+    for sign, sequels in (("%", b"3 4 5 6 7"), ("\\", b"u00"), ("&", b"#")):
+        yield from map(b"".join, product(_written_out(sign), sequels.split()))
 
 
 @cache
@@ -85,6 +80,13 @@ def _escapes(char: str, depth: int, otherwise: bytes) -> bytes:
 def _place(chars: str, most: int, depth: int, otherwise: bytes) -> bytes:
     either = b"|".join(pattern(char, depth, otherwise) for char in chars)
     return b"(?:%b){0,%d}" % (either, most) if most else b"(?:%b)" % either
+
+
+def _written_out(char: str) -> Iterator[bytes]:
+    """`char` in each way of escaping it once."""
+    for form in _forms(char):
+        choices = ([chars * count for count in range(most + 1)] if most else chars for chars, most in form)
+        yield from ("".join(choice).encode() for choice in product(*choices))
 
 
 def _forms(char: str) -> Iterator[list[_Place]]:

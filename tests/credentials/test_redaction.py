@@ -75,6 +75,33 @@ def test_a_stream_is_masked_wherever_it_is_cut(case, cuts):
     assert streamed(Redactor([secret]), b"(" + echo + b")", cuts) == (expected, True)
 
 
+@given(echoes(), st.lists(st.sampled_from([b"%41", b"\\u0041 ", b"|" * 600, b"a" * 600]), max_size=6))
+def test_echoes_are_found_among_false_clues_near_and_far(case, noise):
+    secret, echo = case
+    data = b"|".join([echo, *noise, echo, *noise])
+    assert Redactor([secret]).scrub(data) == b"|".join([b"REDACTED", *noise] * 2)
+
+
+def test_one_place_of_one_escape_escaped_again_is_seen_through():
+    redactor = Redactor(["abcdKefgh"])
+    for inner, outer in product(CHARACTER_ESCAPES, repeat=2):
+        once = inner("K")
+        for place, char in enumerate(once):
+            echo = f"abcd{once[:place]}{outer(char)}{once[place + 1 :]}efgh"
+            assert redactor.scrub_text(f"[{echo}]") == "[REDACTED]", echo
+
+
+@pytest.mark.parametrize("escape", CHARACTER_ESCAPES)
+@pytest.mark.parametrize("secret", ["!?!?-_-_", "пароль"])
+def test_a_secret_with_no_ascii_letter_or_digit(secret, escape):
+    assert Redactor([secret]).scrub_text(f"[{escaped(secret, escape)}]") == "[REDACTED]"
+
+
+def test_common_escapes_raise_no_suspicion():
+    page = b'{"a": "it&#39;s &#8217; &amp; 50% \\"x\\" \\u00e9\\n", "b": "/?q=a%20b%2Fc%3D\\u0026d"}'
+    assert not Redactor(["sk_live_abcdef"]).suspects(page)
+
+
 def test_a_stream_fed_byte_by_byte_to_its_very_end():
     echo = quote(json.dumps(SECRET)[1:-1]).encode()
     assert streamed(Redactor([SECRET]), echo, range(len(echo))) == (b"*" * len(echo), True)
