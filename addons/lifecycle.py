@@ -36,6 +36,7 @@ _OPTIONS = {
 }
 _MODES = {"listen": "steps", "admin": "admin", "proxy": "proxy"}
 _PORT_TAKEN, _BAD_START = 1, 2
+_HEAP_AT_HAND = 16 * 2**20
 
 
 class Lifecycle:
@@ -161,6 +162,9 @@ def _tune_interpreter() -> None:
     gc.freeze()  # what start-up made lives for ever, so no collection need look at it again
     gc.set_threshold(20_000)
     gc.enable()
+    # Once glibc has freed a block this large it keeps twice as much at hand (mallopt(3), M_MMAP_THRESHOLD).
+    # Otherwise it returns each batch of bodies to the kernel, and faults the pages in again for the next.
+    bytes(_HEAP_AT_HAND // 2)
     sys.setswitchinterval(0.0005)  # the loop waits this long, at each system call, for a busy thread
     with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
