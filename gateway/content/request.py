@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from gateway.content.form import write_form
 from gateway.content.json import is_json
@@ -29,10 +29,9 @@ class Body(Struct):
     """The format's own label."""
 
 
-def encode_body(body_format: BodyFormat, body: Raw) -> Body:
-    """For `json`, `form`, `raw` and `xml`. Text is sent as given; anything else is encoded."""
+def encode_body(body_format: BodyFormat, source: bytes) -> Body:
+    """For `json`, `form`, `raw` and `xml`, from JSON. Text is sent as given; anything else is encoded."""
     label = _LABELS[body_format]
-    source = bytes(body)
     try:
         if source.startswith(b'"'):
             return Body(_decode_text(source).encode(), label)

@@ -5,22 +5,19 @@ import asyncio
 from gateway.engine.visit import Visit
 from gateway.engine.volume import Location, read_file
 from gateway.model.errors import Code, StepError
+from gateway.step.lifting import lift_body
 from gateway.step.plan import Plan
 from gateway.step.planning import Planner
 
-# A step that may take more than a few milliseconds to check is checked in a thread, so that others go on.
+_LIGHT_BYTES = 8 * 2**10
 _HEAVY_BYTES = 256 * 2**10
-_HEAVY_BYTES_TO_REWRITE = 8 * 2**10  # rendering and encoding cost far more than passing JSON through
 
 
 async def plan_step(visit: Visit, data: bytes) -> Plan:
     record, policy = visit.record, visit.snapshot.policy
     planner = Planner(policy, visit.caller)
     try:
-        if len(data) > _HEAVY_BYTES_TO_REWRITE and _is_heavy(data):
-            plan = await asyncio.to_thread(planner.plan, data)
-        else:
-            plan = planner.plan(data)
+        plan = planner.plan(data) if len(data) <= _LIGHT_BYTES else await _plan_large(planner, data)
     finally:
         if (step := planner.step) is not None:
             record.run_id, record.step_id, record.operation_id = step.run_id, step.label, step.operation_id
@@ -32,8 +29,13 @@ async def plan_step(visit: Visit, data: bytes) -> Plan:
     return plan
 
 
-def _is_heavy(data: bytes) -> bool:
-    return len(data) > _HEAVY_BYTES or b'"context"' in data or b'"body_' in data
+async def _plan_large(planner: Planner, data: bytes) -> Plan:
+    """A step that may take more than a few milliseconds is planned in a thread, so that others go on."""
+    rest, body = lift_body(data)
+    # Rendering and encoding cost far more than passing JSON through.
+    if len(data) > _HEAVY_BYTES or b'"context"' in rest or b'"body_' in rest:
+        return await asyncio.to_thread(planner.plan, rest, body)
+    return planner.plan(rest, body)
 
 
 async def attach_file(visit: Visit, plan: Plan) -> None:

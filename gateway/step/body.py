@@ -4,7 +4,7 @@ import binascii
 from base64 import b64decode
 from pathlib import PurePosixPath
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from gateway.content.media import FORM, parse_media_type
 from gateway.content.request import Body, BodyFormat, Upload, encode_body, encode_upload, is_json
@@ -58,7 +58,7 @@ def request_body(draft: Draft, header_label: str | None) -> Body | Attachment | 
     if parameters.content_type:
         label = draft.faults.attempt(_label, draft, parameters.content_type)
     named = parameters.body_format or ("file" if parameters.file and profile.file_implies_format else None)
-    source = bytes(parameters.body or b"")
+    source = draft.body
     if named in _UPLOAD_FORMATS:
         if source not in _NO_BODY:
             draft.faults.add("body", "conflict", f"The {named} format sends file and fields, not body.")
@@ -97,7 +97,7 @@ def _from_body(draft: Draft, source: bytes, named: BodyFormat | None, label: str
         source = encode(draft.rendered_strings(place, value, "body"))
     elif not is_text and wanted in ("form", "xml"):
         exact_value(source, "body")  # encoding would lose a repeated key
-    body = encode_body("raw" if wanted == "json_or_raw" else wanted, Raw(source))
+    body = encode_body("raw" if wanted == "json_or_raw" else wanted, source)
     if wanted == "json_or_raw" and (not is_text or is_json(body.data)):
         return Body(body.data, label or "application/json")
     label = label or body.content_type

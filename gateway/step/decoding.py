@@ -20,6 +20,9 @@ REPEATED_KEY = "A key is given twice. Remove one; to repeat a name, give it a li
 
 _AS_DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
+_BACKSLASH = ord("\\")
+_ESCAPE = re.compile(rb'\\[\\"]')
+_LEVELS_PEELED = 3
 _STRING = re.compile(rb'"[^"]*+"?')
 
 _decode_plain = msgspec.json.Decoder(float_hook=float).decode
@@ -36,15 +39,20 @@ def utf8_document(data: bytes) -> bytes:
     return data.removeprefix(BOM_UTF8)
 
 
-def check_nesting(data: bytes) -> None:
+def check_nesting(data: bytes, levels_around: int = 0) -> None:
     """Comes before any decoding, which recurses."""
-    if len(data) <= 2 * MAX_NESTING or data.count(b"{") + data.count(b"[") <= MAX_NESTING:
+    allowed = MAX_NESTING - levels_around
+    if len(data) <= 2 * allowed:
         return
-    if b"\\" in data:
-        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = data.translate(_AS_DEPTH_CHANGES, _NOT_STRUCTURE)
-    changes = memoryview(_STRING.sub(b"", marks.replace(b'""', b""))).cast("b")
-    if max(accumulate(changes), default=0) > MAX_NESTING:
+    marks = (_ESCAPE.sub(b"", data) if _BACKSLASH in data else data).translate(
+        _AS_DEPTH_CHANGES, _NOT_STRUCTURE
+    )
+    if marks.count(1) <= allowed:
+        return
+    changes = _STRING.sub(b"", marks.replace(b'""', b""))
+    for _ in range(_LEVELS_PEELED):  # most values are shallow, so this leaves little to add up
+        changes = changes.replace(b"\x01\xff", b"")
+    if max(accumulate(memoryview(changes).cast("b")), default=0) + _LEVELS_PEELED > allowed:
         raise invalid("", "too_deep", f"Objects and lists may nest {MAX_NESTING} deep at most.")
 
 

@@ -53,19 +53,22 @@ class Planner:
         self._undecoded = 0
         self.step: Step | None = None
 
-    def plan(self, data: bytes, *, at_save_time: bool = False) -> Plan:
+    def plan(self, data: bytes, lifted: bytes | None = None, *, at_save_time: bool = False) -> Plan:
+        """`lifted` is the step's body, if `lift_body` took it out."""
         data = utf8_document(data)
         try:
+            if lifted is not None:
+                check_nesting(utf8_document(lifted), levels_around=2)
             check_nesting(data)
             self.step = step = _STEP.decode(data, self._faults)
-            plan = self._assemble(step, self._draft(step, at_save_time))
+            plan = self._assemble(step, self._draft(step, lifted, at_save_time))
             if plan is not None and not self._faults:
                 return plan
         except InvalidStepError as error:
             self._faults += [] if error.faults is self._faults else error.faults
         raise InvalidStepError(self._reported())
 
-    def _draft(self, step: Step, at_save_time: bool) -> Draft:
+    def _draft(self, step: Step, lifted: bytes | None, at_save_time: bool) -> Draft:
         profile = select_profile(step, self._policy)
         data = bytes(step.parameters or step.config or b"")
         if not data:
@@ -80,7 +83,7 @@ class Planner:
         if at_save_time or step.context is not None:
             allowance = profile.max_request_bytes * 4 // 3 + _URL_AND_HEADER_ALLOWANCE
             context = (Unrendered if at_save_time else Context)(step.context or {}, allowance)
-        return Draft(parameters, profile, context, self._faults)
+        return Draft(parameters, lifted or bytes(parameters.body or b""), profile, context, self._faults)
 
     def _assemble(self, step: Step, draft: Draft) -> Plan | None:
         given, profile, faults, policy = draft.parameters, draft.profile, self._faults, self._policy

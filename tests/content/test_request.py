@@ -7,7 +7,6 @@ from xml.etree import ElementTree
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from msgspec import Raw
 from werkzeug.formparser import parse_form_data
 
 from gateway.content.request import Upload, encode_body, encode_upload, is_json
@@ -18,7 +17,7 @@ XML_TEXT = st.text(st.characters(min_codepoint=32, max_codepoint=0xD7FF) | st.sa
 
 
 def sent(body_format, source):
-    return encode_body(body_format, Raw(source.encode())).data.decode()
+    return encode_body(body_format, source.encode()).data.decode()
 
 
 def fault(encode, *args):
@@ -38,7 +37,7 @@ def fault(encode, *args):
     ],
 )
 def test_text_is_sent_as_given(body_format, label):
-    body = encode_body(body_format, Raw(rb'"a=\u00e9 & <b>\n"'))
+    body = encode_body(body_format, rb'"a=\u00e9 & <b>\n"')
     assert (body.data, body.content_type) == ("a=é & <b>\n".encode(), label)
 
 
