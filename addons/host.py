@@ -1,6 +1,8 @@
 """The lean host behind `stepguard serve`: mitmproxy's core on uvloop, with none of its tools."""
 
 import gc
+import sys
+from importlib.util import find_spec, module_from_spec
 
 import uvloop
 
@@ -8,7 +10,15 @@ import uvloop
 def serve(settings: dict[str, str]) -> None:
     """Runs until the gateway has drained. `settings` are the addon's options."""
     gc.disable()  # until it is ready: importing makes many objects and no garbage
+    _leave_out_stock_addons()
     uvloop.run(_run(settings))
+
+
+def _leave_out_stock_addons() -> None:
+    """The package imports them all, and with them Flask and an LDAP client. Each also loads by itself."""
+    package = find_spec("mitmproxy.addons")
+    assert package is not None
+    sys.modules.setdefault(package.name, module_from_spec(package))
 
 
 async def _run(settings: dict[str, str]) -> None:
