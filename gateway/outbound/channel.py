@@ -148,7 +148,11 @@ class Channel:
                     return
                 if not expects_more or self.is_closed:
                     return
-        except _WOULD_BLOCK:
+        except _WOULD_BLOCK as blocked:
+            if isinstance(blocked, ssl.SSLWantReadError) and not self._pieces:
+                # A session ticket leaves OpenSSL with a 16 KB write buffer. An empty write frees it, unsent.
+                with suppress(OSError):
+                    self._give(b"")
             return
         except OSError as error:
             # A bare FIN counts as an orderly close: many servers send no TLS closure alert.
