@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Iterable, Iterator
 from encodings import normalize_encoding
 from encodings.aliases import aliases
 
@@ -46,16 +47,19 @@ def escape_codec(charset: str) -> str:
     return UTF_8 if codec is None or codec.startswith("utf") else codec
 
 
-def to_utf8(body: bytes, charset: str, *, more: bool = False) -> bytes | None:
-    """The text without a byte order mark; None if it is not text. `more` allows half a final character."""
+def decoded(slices: Iterable[bytes], charset: str, *, more: bool = False) -> Iterator[str]:
+    """Drops a byte order mark. Raises UnicodeError if it is not text. `more` allows half a last character."""
     codec = "utf_8" if charset == UTF_8 else _codec(charset)
     if codec is None:
-        return None
-    try:
-        text = codecs.getincrementaldecoder(codec)().decode(body, final=not more)
-        return None if "\0" in text else text.removeprefix("\ufeff").encode()
-    except UnicodeError:
-        return None
+        raise UnicodeError
+    decode, mark = codecs.getincrementaldecoder(codec)().decode, "\ufeff"
+    for data in slices:
+        if "\0" in (text := decode(data)):
+            raise UnicodeError
+        yield text.removeprefix(mark)
+        mark = ""
+    if not more and (text := decode(b"", final=True)):
+        yield text  # some codecs hold a character back, in case the next combines with it
 
 
 def cut(text: bytes, size: int) -> bytes:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from io import BytesIO
 
 from gateway.content.codings import Decompressor
 from gateway.engine.budget import Hold
@@ -25,21 +26,22 @@ async def read_body(
         if len(body) > limit:
             raise _too_large(limit)
         return body[:keep], len(body)
-    kept, size, held, room = [], 0, 0, limit if keep is None else keep
-    try:
-        async for piece in decoded_pieces(connection, limit):
-            if size < room:
-                kept.append(piece[: room - size])
-                if hold is not None:
-                    await hold.wait_for(len(kept[-1]), held + len(kept[-1]))
-                    held += len(kept[-1])
-            size += len(piece)
-        return b"".join(kept), size
-    except BaseException:
-        kept.clear()  # the error's traceback keeps this frame, perhaps through a long wait for a retry
-        if hold is not None:
-            hold.give_back(held)
-        raise
+    size, held, room = 0, 0, limit if keep is None else keep
+    # Closed on an error too: its traceback keeps this frame, perhaps through a long wait for a retry.
+    with BytesIO() as kept:
+        try:
+            async for piece in decoded_pieces(connection, limit):
+                if size < room:
+                    added = kept.write(piece[: room - size])
+                    if hold is not None:
+                        await hold.wait_for(added, held + added)
+                        held += added
+                size += len(piece)
+        except BaseException:
+            if hold is not None:
+                hold.give_back(held)
+            raise
+        return kept.getvalue(), size
 
 
 async def decoded_pieces(connection: Connection | Part, limit: int) -> AsyncIterator[bytes]:

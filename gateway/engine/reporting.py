@@ -18,7 +18,7 @@ from gateway.step.links import parse_links
 from gateway.step.result import ErrorKind, Facts, Failure, HttpFailure, Result
 from gateway.telemetry.record import elapsed_ms
 from gateway.workers.reader import plain_json
-from gateway.workers.scrubbing import SLICE
+from gateway.workers.slicing import slices
 
 _PREVIEW_CHARACTERS = 500
 _NOTHING = Parsed("text")
@@ -130,8 +130,8 @@ async def _parse(visit: Visit, call: Call, answer: Answer, reading: Reading, res
 
 def _echoes(body: bytes, redactor: Redactor) -> bool:
     masker = redactor.stream()
-    for start in range(0, len(body), SLICE):  # between slices, the loop's thread gets its turn
-        masker.feed(body[start : start + SLICE])
+    for piece in slices(body):  # between slices, the loop's thread gets its turn
+        masker.feed(piece)
     return masker.found
 
 

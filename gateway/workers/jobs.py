@@ -8,14 +8,13 @@ from gateway.content.json import json_value
 from gateway.content.limits import Budget, not_parsed
 from gateway.content.mapping import apply_mapping, are_lookups
 from gateway.content.pdf import read_pdf
-from gateway.content.text import to_utf8
 from gateway.content.xml import read_xml
 from gateway.model.values import encode
 
 # The sizes that take a few milliseconds at worst: in one pass of C, and in a loop of Python.
 QUICK_PASS = 256 * 1024
 QUICK_LOOP = 8 * 1024
-_QUICK_SKIM = 12 * 2**20  # 4 ms as a rule, and 30 at worst: less than a worker takes to start
+_QUICK_SKIM = 20 * 2**20  # 6 ms as a rule, and 50 at worst: less than a worker takes to start
 
 
 class Job(Struct, frozen=True, kw_only=True, tag=True):
@@ -23,7 +22,7 @@ class Job(Struct, frozen=True, kw_only=True, tag=True):
     """The most bytes of output, for the jobs that can multiply their input."""
 
     def is_quick(self, size: int) -> bool:
-        return size <= QUICK_PASS
+        return size <= QUICK_LOOP
 
     def run(self, data: bytes) -> list[bytes]:
         raise NotImplementedError
@@ -31,27 +30,6 @@ class Job(Struct, frozen=True, kw_only=True, tag=True):
     def _within_limit(self, output: bytes) -> bytes:
         Budget(self.limit).spend(len(output))
         return output
-
-
-class Decode(Job, frozen=True):
-    """Gives the text in UTF-8, or nothing if it is not text."""
-
-    charset: str
-    more: bool
-
-    def run(self, data: bytes) -> list[bytes]:
-        text = to_utf8(data, self.charset, more=self.more)
-        return [] if text is None else [text]
-
-
-class QuoteText(Job, frozen=True):
-    def run(self, data: bytes) -> list[bytes]:
-        return [encode(data.decode())]
-
-
-class QuoteBytes(Job, frozen=True):
-    def run(self, data: bytes) -> list[bytes]:
-        return [encode(data)]  # msgspec writes bytes as base64
 
 
 class CheckJson(Job, frozen=True):
@@ -66,26 +44,21 @@ class CheckJson(Job, frozen=True):
         return []
 
 
-class _Loop(Job, frozen=True):
-    def is_quick(self, size: int) -> bool:
-        return size <= QUICK_LOOP
-
-
-class ParseForm(_Loop, frozen=True):
+class ParseForm(Job, frozen=True):
     charset: str
 
     def run(self, data: bytes) -> list[bytes]:
         return [self._within_limit(read_form(data, self.charset, self.limit))]
 
 
-class ParseXml(_Loop, frozen=True):
+class ParseXml(Job, frozen=True):
     lists: tuple[str, ...]
 
     def run(self, data: bytes) -> list[bytes]:
         return [self._within_limit(read_xml(data, self.lists, self.limit))]
 
 
-class ParseCsv(_Loop, frozen=True):
+class ParseCsv(Job, frozen=True):
     """Gives the rows, the columns and the count of rows."""
 
     delimiter: str | None
@@ -121,4 +94,4 @@ class Map(Job, frozen=True):
         return [mapped, encode(succeeded)]
 
 
-AnyJob = Decode | QuoteText | QuoteBytes | CheckJson | ParseForm | ParseXml | ParseCsv | ParsePdf | Map
+AnyJob = CheckJson | ParseForm | ParseXml | ParseCsv | ParsePdf | Map

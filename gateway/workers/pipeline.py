@@ -15,6 +15,7 @@ from gateway.model.errors import Code, StepError
 from gateway.workers import jobs
 from gateway.workers.pool import WorkerLostError
 from gateway.workers.scrubbing import scrub, without_open_end
+from gateway.workers.slicing import quoted_bytes, quoted_text, to_utf8
 
 type Run = Callable[[jobs.Job, bytes], Awaitable[list[bytes]]]
 
@@ -59,10 +60,9 @@ class Pipeline:
                 return None
             body = await self._scrub(body)  # decoding under a false label would disguise an echo
         if self._charset != UTF_8 or not body.isascii() or b"\0" in body:
-            decoded = await self._run(jobs.Decode(self._charset, self._more), body)
-            if not decoded:
+            if (decoded := await to_utf8(body, self._charset, self._more)) is None:
                 return None
-            [body] = decoded
+            body = decoded
         text = await self._scrub(body)
         return without_open_end(text, self._scrubber) if self._more else text
 
@@ -84,7 +84,7 @@ class Pipeline:
             parsed = await self._structure(text, "text")
         if self._reading.rules.keep_text:
             is_text = parsed.format == "text"
-            parsed.text = parsed.value if is_text else Raw(*await self._run(jobs.QuoteText(), text))
+            parsed.text = parsed.value if is_text else Raw(await quoted_text(text))
         return parsed
 
     async def _structure(self, text: bytes, chosen: ResponseFormat) -> Parsed:
@@ -93,7 +93,7 @@ class Pipeline:
             await self._run(jobs.CheckJson(), text)
             value = text
         elif chosen == "text":
-            [value] = await self._run(jobs.QuoteText(), text)
+            value = await quoted_text(text)
         elif chosen == "csv":
             job = jobs.ParseCsv(self._reading.csv_delimiter, limit=self._limit)
             rows, columns, count = await self._run(job, text)
@@ -132,7 +132,7 @@ class Pipeline:
         parsed = Parsed(chosen)
         keep_text = self._reading.rules.keep_text
         if chosen == "binary" or keep_text:
-            [self._document] = await self._run(jobs.QuoteBytes(), body)
+            self._document = await quoted_bytes(body)
             parsed.content = Raw(self._document) if keep_text else UNSET
         if chosen == "pdf":
             self._document, count, unwrapped = await self._run(jobs.ParsePdf(limit=self._limit), body)
@@ -161,7 +161,7 @@ class Pipeline:
         if self._reading.format not in ("auto", "text"):
             raise self._needs_whole_body()
         parsed.format, parsed.truncated = "text", True
-        parsed.value = Raw(*await self._run(jobs.QuoteText(), kept))
+        parsed.value = Raw(await quoted_text(kept))
         parsed.text = parsed.value if self._reading.rules.keep_text else UNSET
         parsed.columns = parsed.row_count = UNSET
 

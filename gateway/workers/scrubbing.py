@@ -4,8 +4,8 @@ import asyncio
 
 from gateway.content.reading import Scrubber
 from gateway.content.text import cut
+from gateway.workers.slicing import SLICE
 
-SLICE = 256 * 1024
 _SEARCHED_ON_THE_LOOP = 4 * 1024
 
 

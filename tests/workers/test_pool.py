@@ -6,7 +6,7 @@ import uvloop
 
 from gateway.content.reading import Reading
 from gateway.model.errors import StepError
-from gateway.workers.jobs import Map, ParsePdf, QuoteText
+from gateway.workers.jobs import Map, ParseForm, ParsePdf
 from gateway.workers.pool import Pool
 from gateway.workers.reader import BodyReader
 from tests.support.bodies import STRICT, page_of, pdf_of
@@ -39,7 +39,7 @@ def make_pool(children):
 
 
 async def works(pool, word=b"a"):
-    return await pool.run(QuoteText(), word) == [b'"%s"' % word]
+    return await pool.run(ParseForm("utf-8", limit=2**30), b"a=" + word) == [b'{"a":"%s"}' % word]
 
 
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run])

@@ -2,7 +2,8 @@ import asyncio
 
 import pytest
 
-from gateway.workers.scrubbing import SLICE, scrub
+from gateway.workers.scrubbing import scrub
+from gateway.workers.slicing import SLICE
 from tests.support.bodies import PlainScrubber
 
 SCRUBBER = PlainScrubber("0123456789abcdef")
