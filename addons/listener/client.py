@@ -127,7 +127,7 @@ class Client:
                 self.on_hang_up = None
                 if self.channel.is_full:
                     await self.flushed()
-                requests.popleft()
+                del requests[0]
                 if self.channel.is_closed or not request.keep_alive:
                     self._close(may_send_more=bool(requests) or not request.complete)
                     return

@@ -1,7 +1,5 @@
 """Turns a client's bytes into requests, without I/O. llhttp does the parsing."""
 
-from collections import deque
-
 import httptools
 
 from gateway.model.errors import ProblemError
@@ -32,7 +30,7 @@ class Incoming:
 
 class RequestReader:
     def __init__(self) -> None:
-        self.requests: deque[Incoming] = deque()
+        self.requests: list[Incoming] = []
         self.is_broken = False
         self._parser = httptools.HttpRequestParser(self)
         self.reading: Incoming | None = None  # begun, and not yet complete

@@ -5,11 +5,11 @@ limit. Here every stream must reach its end, and every stage of a stack is bound
 """
 
 import sys
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import brotli
+from zlib_ng import zlib_ng as zlib  # twice as quick as the standard library's
 
 from gateway.model.errors import Code, StepError
 
@@ -162,7 +162,7 @@ class Decompressor:
                 for piece in stage.member.expand(data):
                     stage.given += len(piece)
                     yield from self._pass(piece, depth + 1)
-            except (zlib.error, brotli.error, zstd.ZstdError):
+            except (zlib.error, brotli.error, zstd.ZstdError):  # type: ignore[misc]  # zlib-ng's stub
                 raise _damaged(stage) from None
             data = stage.member.rest
 

@@ -76,6 +76,7 @@ def _nodes(node: Any, depth: int = 0) -> Iterator[dict[str, Any]]:
             yield from _nodes(child, depth + 1)
 
 
+@lru_cache(maxsize=256)
 def check_expression(text: str) -> None:
     """Raises ValueError, with a message that does not repeat the text."""
     if len(text) > MAX_EXPRESSION:

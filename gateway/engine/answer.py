@@ -27,7 +27,8 @@ def answer_from(response: ResponseReader, url: Url, redactor: Redactor | None) -
     if fields is not response.fields or not fields.isascii():
         headers = header_map(fields, "backslashreplace")
     if redactor is not None and "set-cookie" in headers:  # a session is a credential too
-        headers = {name: value for name, value in headers.items() if name != "set-cookie"}
+        headers = headers.copy()
+        del headers["set-cookie"]
     redacted = fields is not response.fields or reason is not response.reason
     return Answer(
         url, status, reason.decode("utf-8", "backslashreplace"), headers, redacted, 200 <= status < 300

@@ -58,7 +58,7 @@ def request_body(draft: Draft, header_label: str | None) -> Body | Attachment | 
     if parameters.content_type:
         label = draft.faults.attempt(_label, draft, parameters.content_type)
     named = parameters.body_format or ("file" if parameters.file and profile.file_implies_format else None)
-    source = draft.body
+    source = bytes(parameters.body or b"")
     if named in _UPLOAD_FORMATS:
         if source not in _NO_BODY:
             draft.faults.add("body", "conflict", f"The {named} format sends file and fields, not body.")

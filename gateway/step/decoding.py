@@ -105,7 +105,7 @@ class Decoder[T: Struct]:
         """Faulty members are noted and left out, so that the checks which follow can still run."""
         try:
             value = self._decode(data)
-            if not lost_a_key(data, value):
+            if not lost_a_key(data, value) or self._lost_only_nulls(data, value):
                 return value
         except msgspec.DecodeError:
             pass
@@ -117,6 +117,12 @@ class Decoder[T: Struct]:
             if field.required:
                 sound.setdefault(name, "")
         return self._decode(encode(sound))
+
+    def _lost_only_nulls(self, data: bytes, value: T) -> bool:
+        """Many runners write null for all that is unset, and encoding leaves those out."""
+        members = decode_members(data)
+        kept = {key: raw for key, raw in members.items() if getattr(value, key) is not None}
+        return not (lost_a_key(data, members) or lost_a_key(encode(kept), value))
 
     def _is_sound(self, key: str, raw: Raw, faults: Faults) -> bool:
         before = len(faults)

@@ -10,6 +10,7 @@ from gateway.step.decoding import exact_value, members_of
 from gateway.step.faults import Faults
 
 _Whole = Annotated[int, msgspec.Meta(ge=-(2**53), le=2**53)]
+_decode_scalar = msgspec.json.Decoder(str | _Whole | float).decode
 
 
 def translate(data: bytes, fields: dict[str, Renaming], faults: Faults) -> tuple[bytes, dict[str, Renaming]]:
@@ -48,7 +49,7 @@ def _converted(raw: msgspec.Raw, renaming: Renaming) -> Any:
     if not (renaming.values or renaming.add or renaming.divide_by != 1):
         return raw
     try:
-        value = msgspec.json.decode(raw, type=str | _Whole | float)
+        value = _decode_scalar(raw)
     except msgspec.DecodeError:
         return raw
     if isinstance(value, str):

@@ -25,7 +25,6 @@ _ROW_KEYS = (("name", "value"), ("Key", "Value"), ("Name", "Value"), ("key", "va
 
 class Draft(Struct, gc=False):
     parameters: Parameters
-    body: bytes  # as JSON; empty if there is none
     profile: Profile
     context: Context | None  # None: `{{` is plain text
     faults: Faults

@@ -42,6 +42,8 @@ class Placeholder(Struct, frozen=True):
 
 def take_placeholder(draft: Draft, headers: Headers) -> Placeholder | None:
     """Removes the header with a placeholder from `headers`, and refuses a secret anywhere else."""
+    if not _MENTION.search(encode(draft.parameters)):
+        return None
     for field in draft.parameters.__struct_fields__:
         value = getattr(draft.parameters, field)
         if value and field != "headers" and _MENTION.search(encode(value)):

@@ -1,5 +1,6 @@
 """Checks one step against the policy, and makes its plan or lists all of its faults."""
 
+from msgspec import Raw
 from msgspec.structs import replace
 
 from gateway.content.request import Body
@@ -78,12 +79,14 @@ class Planner:
         if profile.fields:
             data, self._renamed = translate(data, profile.fields, self._faults)
         parameters = _PARAMETERS.decode(data, self._faults)
+        if lifted is not None:
+            parameters.body = Raw(lifted)
         self._undecoded = len(self._faults)
         context = None
         if at_save_time or step.context is not None:
             allowance = profile.max_request_bytes * 4 // 3 + _URL_AND_HEADER_ALLOWANCE
             context = (Unrendered if at_save_time else Context)(step.context or {}, allowance)
-        return Draft(parameters, lifted or bytes(parameters.body or b""), profile, context, self._faults)
+        return Draft(parameters, profile, context, self._faults)
 
     def _assemble(self, step: Step, draft: Draft) -> Plan | None:
         given, profile, faults, policy = draft.parameters, draft.profile, self._faults, self._policy

@@ -11,8 +11,10 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 
 import msgspec
+import psutil
 
 from gateway.model.errors import Code, StepError
 from gateway.model.values import encode
@@ -49,12 +51,14 @@ class _Worker:
             )
 
     def is_bloated(self) -> bool:
-        import psutil
-
         try:
-            return psutil.Process(self.process.pid).memory_info().rss > _IDLE_MEMORY
+            return self._usage.memory_info().rss > _IDLE_MEMORY
         except psutil.Error:
             return True
+
+    @cached_property
+    def _usage(self) -> psutil.Process:
+        return psutil.Process(self.process.pid)
 
     def stop(self) -> int:
         self.process.kill()

@@ -105,6 +105,8 @@ def test_the_envelope(document, expected):
     [
         ("strict", '"method": "GET", "method": "DELETE"', ("parameters", "repeated_key")),
         ("strict", '"query": {"a": 1, "a": 2}', ("query", "repeated_key")),
+        ("strict", '"retry": null, "body": null, "query": {"a": 1, "a": 2}', ("query", "repeated_key")),
+        ("strict", '"method": "DELETE", "method": null', ("parameters", "repeated_key")),
         (
             "strict",
             '"method": "PUT", "body_format": "form", "body": {"a": 1, "a": 2}',

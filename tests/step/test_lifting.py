@@ -51,6 +51,7 @@ def test_a_lifted_body_is_sent_as_it_was_written(name, profile):
         step(before=b'"config": {"body": %b}, ' % BODY),
         step(inside=b'"body": %b, ' % BODY),
         step(inside=b'"body": 0, '),
+        step(BODY.replace(b"note", b"{{secrets.crm}}"), before=b'"profile": "loopfour", '),
         step(inside=b'"body_format": "form", '),
         step(inside=b'"body_format": "file", '),
         step(inside=b'"\xff": 1, '),
