@@ -8,7 +8,7 @@ from gateway.engine.answer import Answer, answer_from
 from gateway.engine.authorise import authorise
 from gateway.engine.delivery import DeliveryLog
 from gateway.engine.downloads import save_body
-from gateway.engine.intake import discard_body, read_body
+from gateway.engine.intake import check_not_cut, discard_body, read_body
 from gateway.engine.pacing import Pacer
 from gateway.engine.parts import Part, describe_part
 from gateway.engine.ranges import Wanted, cut_of, has_range, unsafe_part, widened
@@ -156,7 +156,10 @@ class Call:
         else:
             reading = self.plan.reading
             keep = reading.bytes_needed(redactor)
-            answer.body, answer.size = await read_body(source, reading.max_bytes, keep, visit.hold)
+            body, size = await read_body(source, reading.max_bytes, keep, visit.hold)
+            if response.was_ended_by_close and len(body) == size:
+                check_not_cut(answer, body)
+            answer.body, answer.size = body, size
         self.delivery.answered(is_write, answer.status)
         return answer
 

@@ -97,6 +97,10 @@ def _lost(error: OSError | None) -> StepError:
         # In TLS 1.3 a server's verdict on the client's certificate comes after the handshake.
         message = "The server ended the TLS session. It may want a client certificate, or another one."
         return StepError(Code.TLS_FAILED, message, cause=cause)
+    return ended_early(cause)
+
+
+def ended_early(cause: str) -> StepError:
     return StepError(
         Code.CONNECTION_LOST, "The connection ended before the answer was complete.", cause=cause
     )

@@ -17,6 +17,7 @@ from gateway.model.http import Request
 
 EXPECTS_BODY = frozenset({"POST", "PUT", "PATCH"})  # RFC 9110, section 8.6
 _BLANKS = repeat(" \t")
+_FRAMING = frozenset({"content-length", "transfer-encoding"})
 _NO_BODY = frozenset({204, 304})
 
 
@@ -48,6 +49,7 @@ def header_map(fields: bytes, errors: str) -> dict[str, str]:
 class ResponseReader:
     def __init__(self) -> None:
         self._parser = httptools.HttpResponseParser(self)
+        self.was_ended_by_close = False
         self.expect("GET", 0)
         self.complete = True  # nothing is awaited yet
 
@@ -75,8 +77,8 @@ class ResponseReader:
     def finish(self) -> bool:
         """The server closed in good order. Says whether that leaves the response complete."""
         self.keep_alive = False
-        if self.status and "content-length" not in self.headers and "transfer-encoding" not in self.headers:
-            self.complete = True  # RFC 9112, section 6.3
+        if self.status and not self.complete and _FRAMING.isdisjoint(self.headers):
+            self.complete = self.was_ended_by_close = True  # RFC 9112, section 6.3
         return self.complete
 
     def sole_value(self, lower_name: bytes) -> str | None:

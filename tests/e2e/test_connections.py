@@ -116,6 +116,21 @@ def test_a_close_delimited_body_that_ends_in_a_reset_is_lost(gateway, api):
     assert verdict(result) == ("connection_lost", "unknown", 1, False)
 
 
+@pytest.mark.parametrize(("kind", "whole"), [(b"json", b'{"ids": [1, 2]}'), (b"xml", b"<ids><i>1</i></ids>")])
+def test_a_close_in_the_middle_of_a_document_is_lost(gateway, api, kind, whole):
+    head = OK + b"Content-Type: application/%s\r\n\r\n" % kind
+    cut = [head + whole[:-6], CLOSE]
+    assert verdict(gateway.step(api.on("/", cut), method="POST")) == ("connection_lost", "unknown", 1, False)
+    result = gateway.step(api.on("/again", cut, [head + whole, CLOSE]))
+    assert (result["ok"], result["attempts"]) == (True, 2)
+
+
+def test_a_range_may_end_in_the_middle_of_a_document(gateway, api):
+    head = b"HTTP/1.1 206 Part\r\nContent-Type: application/json\r\nContent-Range: bytes 0-2/9\r\n\r\n"
+    result = gateway.step(api.on("/", [head + b"[1,", CLOSE]), headers={"Range": "bytes=0-2"})
+    assert result["output"]["body"] == "[1,"
+
+
 def test_an_answer_that_is_not_http_is_not_retried_or_quoted(gateway, api):
     result = gateway.step(api.on("/", b"private words\r\n\r\n"))
     assert verdict(result) == ("bad_response", "unknown", 1, False)
