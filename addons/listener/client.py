@@ -136,11 +136,11 @@ class Client:
             self._close(may_send_more=False)
         except Exception:
             log.exception("A connection met a bug, and was dropped.")
-            reader.stop()
             self.channel.abort()
+        finally:
+            reader.stop()
 
     def _close(self, may_send_more: bool) -> None:
-        self._reader.stop()
         self.deadline = monotonic() + PATIENCE_SECONDS
         # Closing on unread bytes resets the connection, and the client may then never see its answer.
         self.channel.after_sending(

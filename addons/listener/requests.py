@@ -61,9 +61,10 @@ class RequestReader:
             self.requests.append(request)
 
     def stop(self) -> None:
-        """Drops the requests that wait, and ignores all that follows."""
+        """Drops the requests that wait, and ignores all that follows. Call it once."""
         self.is_broken, self.reading = True, None
         self.requests.clear()
+        del self._parser  # its callbacks hold this reader, which would have to wait for the collector
 
     def _parse(self, data: bytes) -> bytes:
         """Returns what is left to feed."""
