@@ -42,7 +42,7 @@ class Call:
     def step(self, api: Api) -> dict[str, Any]:
         parameters = {"method": self.method, "url": f"https://{self.authority(api)}{self.path(api)}"}
         if self.upload:
-            parameters["body"] = json.loads(document("json", self.upload))
+            parameters["body"] = json.loads(document(self.kind, self.upload))
         envelope = {"connection_id": "bearer", "run_id": f"run-{SERIAL}", "step_id": "fetch"}
         return {**envelope, **self.envelope, "parameters": parameters | self.parameters}
 
@@ -62,7 +62,7 @@ def as_step(call: Call, api: Api) -> Exchange:
 
 def as_proxied(call: Call, api: Api) -> Exchange:
     """Plain HTTP to the proxy, which adds TLS: like the step door, it pays for TLS on one side only."""
-    body, authority = document("json", call.upload) if call.upload else b"", call.authority(api)
+    body, authority = document(call.kind, call.upload) if call.upload else b"", call.authority(api)
     return Exchange(http_request(call.method, f"http://{authority}{call.path(api)}", authority, body))
 
 

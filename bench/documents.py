@@ -12,12 +12,36 @@ MARK = "end-of-document"
 MARK_IN_BASE64 = base64.b64encode(MARK.encode()).decode()
 KB, MB = 10**3, 10**6
 
+PROSE = "prose.json"
+"""JSON whose strings hold quotes, line breaks, brackets, accents and URLs, as messages and tickets do."""
+
 _PAGE_BYTES = 20 * KB
+_WORDS = (
+    *[
+        "the",
+        "of",
+        "an",
+        "order",
+        "invoice",
+        "payment",
+        "refund",
+        "was",
+        "shipped",
+        "to",
+        "by",
+        "12:30",
+        "50%",
+        "R&D",
+        "café",
+        "Zürich",
+    ],
+    *('"urgent"', "thanks,\n", "[ok]", "{name}", "https://shop.example/orders?q=a%20b&page=2"),
+)
 
 
 def document(kind: str, size: int) -> bytes:
     """About `size` bytes: whole records, or whole pages."""
-    return KINDS[kind](size)
+    return _prose(size) if kind == PROSE else KINDS[kind](size)
 
 
 def size_name(size: int) -> str:
@@ -45,6 +69,18 @@ def _line(contact: dict[str, object]) -> str:
 
 def _json(size: int) -> bytes:
     return f'[{_records(size, lambda contact: json.dumps(contact) + ",")}"{MARK}"]'.encode()
+
+
+def _prose(size: int) -> bytes:
+    random = Random(0)
+
+    def write(contact: dict[str, object]) -> str:
+        return (
+            json.dumps(contact | {"note": " ".join(random.sample(_WORDS, len(_WORDS)))}, ensure_ascii=False)
+            + ","
+        )
+
+    return f'[{_records(size, write)}"{MARK}"]'.encode()
 
 
 def _form(size: int) -> bytes:

@@ -1,4 +1,4 @@
-"""What each credential kind, each profile, templates and a redirect add to the 1 KB step."""
+"""What each credential kind, each profile, templates, mappings and a redirect add to the 1 KB step."""
 
 import base64
 from collections.abc import Iterator
@@ -15,6 +15,10 @@ from bench.report import Finding, Table
 from bench.rig import Rig
 
 _PLAIN = "Plain step: `strict`, `bearer`"
+_HEADERS_AND_QUERY = {
+    "headers": {"Accept": "application/json", "X-Api-Version": "2026-01-01", "X-Correlation-Id": "abc-123"},
+    "query": {"limit": 50, "email": "a+b@example.com", "status": ["open", "paid"]},
+}
 
 
 def run(rig: Rig) -> Iterator[Finding]:
@@ -22,6 +26,9 @@ def run(rig: Rig) -> Iterator[Finding]:
     calls = {f"Credential `{name}`": Call(envelope={"connection_id": name}) for name in credentials}
     for name in ("flowrunner", "expedify", "relay", "loopfour"):
         calls[f"Profile `{name}`"] = Call(envelope={"profile": name})
+    calls["Three headers and a query"] = Call(parameters=_HEADERS_AND_QUERY)
+    calls["`output_mapping` that looks up a value"] = Call(parameters={"output_mapping": {"id": "[0].id"}})
+    calls["`output_mapping` that builds a list"] = Call(parameters={"output_mapping": {"ids": "[*].id"}})
     calls["Templates in path, query and a header"] = _templated(rig)
     calls["One redirect"] = Call(route="redirect")
 
