@@ -16,27 +16,10 @@ PROSE = "prose.json"
 """JSON whose strings hold quotes, line breaks, brackets, accents and URLs, as messages and tickets do."""
 
 _PAGE_BYTES = 20 * KB
-_WORDS = (
-    *[
-        "the",
-        "of",
-        "an",
-        "order",
-        "invoice",
-        "payment",
-        "refund",
-        "was",
-        "shipped",
-        "to",
-        "by",
-        "12:30",
-        "50%",
-        "R&D",
-        "café",
-        "Zürich",
-    ],
-    *('"urgent"', "thanks,\n", "[ok]", "{name}", "https://shop.example/orders?q=a%20b&page=2"),
-)
+_WORDS = [
+    *("the", "an", "order", "invoice", "payment", "refund", "was", "shipped", "to", "by", "12:30", "50%"),
+    *("R&D", "café", "Zürich", '"urgent"', "thanks,\n", "[ok]", "{name}", "https://a.example/?q=a%20b&p=2"),
+]
 
 
 def document(kind: str, size: int) -> bytes:

@@ -9,9 +9,13 @@ def json_value(text: bytes) -> msgspec.Raw | None:
     """The value that `text`, known to be UTF-8, holds; None if it is not JSON."""
     if (value := _well_formed(text)) is not None:
         return value
-    # RFC 8259 allows half a surrogate pair, which JavaScript writes when it cuts an emoji. msgspec does not.
-    paired = text.replace(b"\\ud", b"\\u0").replace(b"\\uD", b"\\u0")
+    paired = without_surrogates(text)
     return msgspec.Raw(text.strip()) if paired is not text and _well_formed(paired) is not None else None
+
+
+def without_surrogates(text: bytes) -> bytes:
+    """RFC 8259 allows half a surrogate pair, as JavaScript writes when it cuts an emoji. msgspec does not."""
+    return text.replace(b"\\ud", b"\\u0").replace(b"\\uD", b"\\u0")
 
 
 def _well_formed(text: bytes) -> msgspec.Raw | None:

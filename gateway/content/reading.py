@@ -1,6 +1,5 @@
 """How a step wants its response read, and what comes of it."""
 
-from collections.abc import Sized
 from typing import Any, Literal, Protocol
 
 from msgspec import UNSET, Struct, UnsetType
@@ -21,8 +20,8 @@ class Scrubber(Protocol):
     def scrub(self, data: bytes) -> bytes:
         """`data` with REDACTED for each echo; the same object if there is none."""
 
-    def suspects(self, data: bytes) -> Sized:
-        """Quick, however hostile the data. If it is empty, there is no echo."""
+    def suspects(self, data: bytes) -> bool:
+        """Quick, however hostile the data. If not, there is no echo."""
 
 
 class ParsingRules(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

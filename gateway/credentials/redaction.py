@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import compress
 
-from gateway.credentials.clues import Clue, escape_finder, finder_of
+from gateway.credentials.clues import clue_places, holds_a_clue, holds_an_escaped_letter
 from gateway.credentials.echoes import Needle, Span, needles_for
 from gateway.credentials.spellings import END, ESCAPE_BYTES, ESCAPE_STARTS
 
@@ -36,11 +36,10 @@ class Redactor:
 
     def scrub(self, data: bytes) -> bytes:
         """`data` itself if it holds no echo."""
-        clues = self.suspects(data)
-        if not clues:
+        if not self.suspects(data):
             return data
         kept, position = [], 0
-        for start, end in _merged(self._echoes(data, clues)):
+        for start, end in _merged(self._echoes(data)):
             kept.append(data[position:start])
             position = end
         return REDACTED.join([*kept, data[position:]]) if kept else data
@@ -58,23 +57,23 @@ class Redactor:
         """The whole echoes in `data`, and where the tail starts that more data could make into one."""
         unsure = _spans(self._needles, data, self._earliest_open(data))
         tail = min((start for start, end in unsure if end > len(data)), default=len(data))
-        return _merged(self._echoes(data, self.suspects(data))), tail
+        return _merged(self._echoes(data)) if self.suspects(data) else [], tail
 
-    def suspects(self, data: bytes) -> list[Clue]:
-        """The places where `data` may hold an echo."""
-        return finder_of(self._anchors)(data) + escape_finder()(data) if self._anchors else []
+    def suspects(self, data: bytes) -> bool:
+        """Whether `data` may hold an echo."""
+        return bool(self._anchors) and holds_a_clue(data, self._anchors)
 
-    def _echoes(self, data: bytes, clues: list[Clue]) -> Iterator[Span]:
-        for first, last in self._stretches(data, clues):
+    def _echoes(self, data: bytes) -> Iterator[Span]:
+        for first, last in self._stretches(data):
             stretch = data[first:last]
             spans = _spans(self._possible_in(stretch), stretch)
             yield from ((first + start, first + end) for start, end in spans if end <= len(stretch))
 
-    def _stretches(self, data: bytes, clues: list[Clue]) -> list[Span]:
+    def _stretches(self, data: bytes) -> list[Span]:
         """An echo is written in `_alphabet` alone, so it lies in the run of those bytes around a clue."""
         stretches: list[Span] = []
         last = 0
-        for place in sorted(start for _, start, _ in clues):
+        for place in clue_places(data, self._anchors):
             if place >= last:
                 if stretches and place - last < _SHORTEST_GAP:
                     first, _ = stretches.pop()
@@ -86,7 +85,7 @@ class Redactor:
         return stretches
 
     def _possible_in(self, data: bytes) -> list[Needle]:
-        if escape_finder()(data):
+        if holds_an_escaped_letter(data):
             return self._needles
         return [needle for anchor, needles in self._by_anchor.items() if anchor in data for needle in needles]
 

@@ -8,7 +8,7 @@ from gateway.engine.answer import Answer, answer_from
 from gateway.engine.authorise import authorise
 from gateway.engine.delivery import DeliveryLog
 from gateway.engine.downloads import save_body
-from gateway.engine.intake import check_not_cut, discard_body, read_body
+from gateway.engine.intake import discard_body, read_body
 from gateway.engine.pacing import Pacer
 from gateway.engine.parts import Part, describe_part
 from gateway.engine.ranges import Wanted, cut_of, has_range, unsafe_part, widened
@@ -18,7 +18,7 @@ from gateway.engine.volume import Download
 from gateway.model.errors import Code, StepError
 from gateway.model.http import Request
 from gateway.model.url import Url
-from gateway.outbound.connection import Connection
+from gateway.outbound.connection import Connection, ended_early
 from gateway.outbound.dial import dial
 from gateway.step.plan import Plan
 from gateway.telemetry.record import Hop, elapsed_ms
@@ -158,10 +158,17 @@ class Call:
             keep = reading.bytes_needed(redactor)
             body, size = await read_body(source, reading.max_bytes, keep, visit.hold)
             if response.was_ended_by_close and len(body) == size:
-                check_not_cut(answer, body)
+                await self._check_not_cut(answer, body)
             answer.body, answer.size = body, size
         self.delivery.answered(is_write, answer.status)
         return answer
+
+    async def _check_not_cut(self, answer: Answer, body: bytes) -> None:
+        """For a whole body that only a close has ended. A server that crashes closes too."""
+        if answer.is_success and answer.status != 206:
+            content_type = answer.headers.get("content-type", "")
+            if await self._visit.gateway.reader.stops_midway(body, content_type, self.redactor):
+                raise ended_early("closed in the middle of a document")
 
     def _take_part(self, connection: Connection, request: Request, answer: Answer) -> Connection | Part:
         """Where a 206's body is read from. It is not the final answer if it must be asked for again."""

@@ -6,13 +6,10 @@ from contextlib import suppress
 from io import BytesIO
 
 from gateway.content.codings import Decompressor
-from gateway.content.endings import stops_midway
-from gateway.content.media import parse_media_type
-from gateway.engine.answer import Answer
 from gateway.engine.budget import Hold
 from gateway.engine.parts import Part
 from gateway.model.errors import Code, StepError
-from gateway.outbound.connection import Connection, ended_early
+from gateway.outbound.connection import Connection
 
 _BETWEEN_YIELDS = 256 * 2**10
 _WORTH_DRAINING_BYTES = 64 * 2**10
@@ -67,13 +64,6 @@ async def decoded_pieces(connection: Connection | Part, limit: int) -> AsyncIter
                 await asyncio.sleep(0)  # a few compressed bytes can be a great deal of work
     if decompressor:
         decompressor.finish()
-
-
-def check_not_cut(answer: Answer, body: bytes) -> None:
-    """For a whole body that only a close has ended. A server that crashes closes too."""
-    is_document = answer.is_success and answer.status != 206
-    if is_document and stops_midway(body, parse_media_type(answer.headers.get("content-type", ""))):
-        raise ended_early("closed in the middle of a document")
 
 
 async def discard_body(connection: Connection) -> None:

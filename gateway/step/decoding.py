@@ -1,8 +1,6 @@
 """From JSON to the descriptor's types: at full speed when all is well, and naming every fault when not."""
 
-import re
 from codecs import BOM_UTF8
-from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -15,15 +13,9 @@ from gateway.step.faults import Faults
 
 type Members = dict[str, Raw]
 
-MAX_NESTING = 128
 REPEATED_KEY = "A key is given twice. Remove one; to repeat a name, give it a list of values."
 
-_AS_DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
 _BACKSLASH = ord("\\")
-_ESCAPE = re.compile(rb'\\[\\"]')
-_LEVELS_PEELED = 3
-_STRING = re.compile(rb'"[^"]*+"?')
 
 _decode_plain = msgspec.json.Decoder(float_hook=float).decode
 
@@ -37,23 +29,6 @@ def utf8_document(data: bytes) -> bytes:
     except UnicodeDecodeError:
         raise ProblemError(400, "not_json", "The request is not UTF-8, so it is not JSON.") from None
     return data.removeprefix(BOM_UTF8)
-
-
-def check_nesting(data: bytes, levels_around: int = 0) -> None:
-    """Comes before any decoding, which recurses."""
-    allowed = MAX_NESTING - levels_around
-    if len(data) <= 2 * allowed:
-        return
-    marks = (_ESCAPE.sub(b"", data) if _BACKSLASH in data else data).translate(
-        _AS_DEPTH_CHANGES, _NOT_STRUCTURE
-    )
-    if marks.count(1) <= allowed:
-        return
-    changes = _STRING.sub(b"", marks.replace(b'""', b""))
-    for _ in range(_LEVELS_PEELED):  # most values are shallow, so this leaves little to add up
-        changes = changes.replace(b"\x01\xff", b"")
-    if max(accumulate(memoryview(changes).cast("b")), default=0) + _LEVELS_PEELED > allowed:
-        raise invalid("", "too_deep", f"Objects and lists may nest {MAX_NESTING} deep at most.")
 
 
 def check_syntax(data: bytes) -> None:
@@ -92,7 +67,11 @@ def exact_value(data: bytes, field: str) -> Any:
 
 def lost_a_key(data: bytes, decoded: object) -> bool:
     """msgspec quietly keeps the last of two equal keys. Each key that it drops takes a colon along."""
-    return encode(decoded).count(b":") < data.count(b":")
+    encoded = encode(decoded)
+    lost = data.count(b":") - encoded.count(b":")
+    if _BACKSLASH in data:
+        lost += sum(data.count(colon) - encoded.count(colon) for colon in (rb"\u003a", rb"\u003A"))
+    return lost > 0
 
 
 class Decoder[T: Struct]:

@@ -17,12 +17,12 @@ from gateway.policy.profiles import profiles_by_action
 from gateway.step.decoding import (
     REPEATED_KEY,
     Members,
-    check_nesting,
     check_syntax,
     lost_a_key,
     utf8_document,
 )
 from gateway.step.faults import MOST_FAULTS, member
+from gateway.step.nesting import check_nesting
 from gateway.step.planning import Planner
 from gateway.step.target import UNKNOWN_ORIGIN
 

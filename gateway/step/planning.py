@@ -11,7 +11,7 @@ from gateway.policy.headers import Treatment, fold
 from gateway.policy.policy import Policy
 from gateway.policy.profiles import Renaming
 from gateway.step.body import Attachment, request_body
-from gateway.step.decoding import Decoder, check_nesting, utf8_document
+from gateway.step.decoding import Decoder, utf8_document
 from gateway.step.descriptor import Parameters, Step
 from gateway.step.dialect import conversion_note, translate
 from gateway.step.draft import Draft
@@ -19,6 +19,7 @@ from gateway.step.expectation import destination_of, reading_of
 from gateway.step.faults import Faults
 from gateway.step.headers import checked_headers, header_value
 from gateway.step.limits import timeout_of
+from gateway.step.nesting import check_nesting
 from gateway.step.paths import check_path
 from gateway.step.placeholders import take_placeholder
 from gateway.step.plan import Plan

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from gateway.content.csv import read_csv
+from gateway.content.endings import is_open_json, is_open_xml
 from gateway.content.form import read_form
 from gateway.content.json import json_value
 from gateway.content.limits import Budget, not_parsed
@@ -42,6 +43,18 @@ class CheckJson(Job, frozen=True):
         if json_value(data) is None:
             raise not_parsed("Response was not valid JSON.")
         return []
+
+
+class FindCut(Job, frozen=True):
+    """Gives one part if the JSON or XML stops midway, and otherwise none."""
+
+    is_xml: bool
+
+    def is_quick(self, size: int) -> bool:
+        return size <= (QUICK_LOOP if self.is_xml else QUICK_PASS)
+
+    def run(self, data: bytes) -> list[bytes]:
+        return [b"cut"] if (is_open_xml if self.is_xml else is_open_json)(data) else []
 
 
 class ParseForm(Job, frozen=True):
@@ -94,4 +107,4 @@ class Map(Job, frozen=True):
         return [mapped, encode(succeeded)]
 
 
-AnyJob = CheckJson | ParseForm | ParseXml | ParseCsv | ParsePdf | Map
+AnyJob = CheckJson | FindCut | ParseForm | ParseXml | ParseCsv | ParsePdf | Map

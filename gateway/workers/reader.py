@@ -5,11 +5,13 @@ from msgspec.structs import replace
 from gateway.content.json import json_value
 from gateway.content.media import parse_media_type
 from gateway.content.reading import Parsed, Reading, Scrubber, choose_format
-from gateway.content.text import UTF_8
+from gateway.content.text import UTF_8, declared_charset
 from gateway.model.errors import Code, StepError
 from gateway.workers import jobs
 from gateway.workers.pipeline import Pipeline
 from gateway.workers.pool import Pool
+from gateway.workers.scrubbing import scrub
+from gateway.workers.slicing import to_utf8
 
 _QUICK_OUTPUT = 2**20
 _PREVIEW_BYTES = 16 * 1024
@@ -66,6 +68,14 @@ class BodyReader:
         except StepError:
             return ""
         return "" if text is None else text.decode()[:characters]
+
+    async def stops_midway(self, body: bytes, content_type: str, scrubber: Scrubber | None) -> bool:
+        """Whether the body begins the JSON or XML that its label promises, and leaves it open."""
+        media = parse_media_type(content_type)
+        if not (media.is_json or media.is_xml):
+            return False
+        text = await to_utf8(await scrub(body, scrubber), declared_charset(body, media), more=True)
+        return bool(text and await self._run(jobs.FindCut(media.is_xml), await scrub(text, scrubber)))
 
     async def _run(self, job: jobs.Job, data: bytes) -> list[bytes]:
         if job.is_quick(len(data)):

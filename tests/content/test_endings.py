@@ -1,36 +1,31 @@
 import pytest
 
-from gateway.content.endings import stops_midway
-from gateway.content.media import parse_media_type
-
-JSON, XML = parse_media_type("application/json"), parse_media_type("text/xml")
+from gateway.content.endings import is_open_json, is_open_xml
 
 
 @pytest.mark.parametrize(
-    ("media", "opening", "rest"),
+    ("is_open", "whole"),
     [
-        (JSON, "\ufeff {", r'"a": [true, false, null, -1.5e+3, "é\n\u00e9\ud83d\ude00"], "b": {} }'),
         (
-            XML,
-            '<?xml version="1.0"?>\r\n<!-- a > <b> --><!DOCTYPE r><s:r',
-            ' a="1"><b/><s:rr>é</s:rr></s:r >',
+            is_open_json,
+            r'{"a": [true, false, null, -1.5e+3, "é\n\u00e9\ud83d\ude00"], "b": {}, "c": "\ud83d"}',
+        ),
+        (
+            is_open_xml,
+            '<?xml version="1.0"?>\r\n<!-- a > <b> --><é a="x>y"><é>&amp;<![CDATA[<]]></é><b/></é >',
         ),
     ],
 )
-def test_every_cut_is_seen(media, opening, rest):
-    whole = (opening + rest).encode()
-    assert not stops_midway(whole + b"\n", media)
-    cuts = range(len(opening.encode()), len(whole))
-    assert [whole[:end] for end in cuts if not stops_midway(whole[:end], media)] == []
+def test_every_cut_is_seen(is_open, whole):
+    assert not is_open(f"\n{whole}\n".encode())
+    assert [whole[:end] for end in range(1, len(whole)) if not is_open(whole[:end].encode())] == []
 
 
-@pytest.mark.parametrize(
-    ("media", "body"),
-    [
-        *((JSON, body) for body in (b"", b"OK", b"[error] try later", b'{"a": 1}\n{"a": 2}\n', b"{'a': 1}")),
-        *((XML, body) for body in (b"", b"OK", b'<r a="1"/>', b"<r><b></r>")),
-        (parse_media_type("text/plain"), b'{"a": '),
-    ],
-)
-def test_what_is_only_mislabelled_or_malformed_is_no_cut(media, body):
-    assert not stops_midway(body, media)
+@pytest.mark.parametrize("text", [b"", b"OK", b"[error] try later", b'{"a": 1}\n{"a": 2}\n', b"{'a': 1}"])
+def test_what_is_not_json_is_no_cut(text):
+    assert not is_open_json(text)
+
+
+@pytest.mark.parametrize("text", [b"", b"OK", b"<r><b></r>", b'<!DOCTYPE r [<!ENTITY a "b">]><r>&a;'])
+def test_what_is_not_readable_xml_is_no_cut(text):
+    assert not is_open_xml(text)

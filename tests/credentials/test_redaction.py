@@ -97,6 +97,13 @@ def test_a_secret_with_no_ascii_letter_or_digit(secret, escape):
     assert Redactor([secret]).scrub_text(f"[{escaped(secret, escape)}]") == "[REDACTED]"
 
 
+@pytest.mark.parametrize("echo", [b"0123456789abcdef", b"01234567&#x000038;9abcdef"])
+def test_a_clue_may_lie_across_two_windows_of_the_search(echo):
+    redactor = Redactor(["0123456789abcdef"])
+    for before in range(2**17 - len(echo), 2**17 + 1):
+        assert redactor.scrub(b"|" * before + echo + b"|" * 40) == b"|" * before + b"REDACTED" + b"|" * 40
+
+
 def test_common_escapes_raise_no_suspicion():
     page = b'{"a": "it&#39;s &#8217; &amp; 50% \\"x\\" \\u00e9\\n", "b": "/?q=a%20b%2Fc%3D\\u0026d"}'
     assert not Redactor(["sk_live_abcdef"]).suspects(page)

@@ -116,13 +116,27 @@ def test_a_close_delimited_body_that_ends_in_a_reset_is_lost(gateway, api):
     assert verdict(result) == ("connection_lost", "unknown", 1, False)
 
 
-@pytest.mark.parametrize(("kind", "whole"), [(b"json", b'{"ids": [1, 2]}'), (b"xml", b"<ids><i>1</i></ids>")])
+@pytest.mark.parametrize(
+    ("kind", "whole"),
+    [(b"json", b'{"ids": [1, 2]}'), (b"xml", b"<ids>%b</ids>" % (b"<i>1</i>" * 2000))],
+    ids=["json", "xml"],
+)
 def test_a_close_in_the_middle_of_a_document_is_lost(gateway, api, kind, whole):
     head = OK + b"Content-Type: application/%s\r\n\r\n" % kind
     cut = [head + whole[:-6], CLOSE]
     assert verdict(gateway.step(api.on("/", cut), method="POST")) == ("connection_lost", "unknown", 1, False)
     result = gateway.step(api.on("/again", cut, [head + whole, CLOSE]))
     assert (result["ok"], result["attempts"]) == (True, 2)
+
+
+def test_a_cut_is_judged_in_the_declared_charset(gateway, api):
+    head, whole = (
+        OK + b"Content-Type: application/json; charset=shift_jis\r\n\r\n",
+        '["表"]'.encode("shift_jis"),
+    )
+    given = {"profile": "flowrunner", "method": "POST"}
+    assert gateway.step(api.on("/", [head + whole, CLOSE]), **given)["output"] == ["表"]
+    assert verdict(gateway.step(api.on("/", [head + whole[:3], CLOSE]), **given))[0] == "connection_lost"
 
 
 def test_a_range_may_end_in_the_middle_of_a_document(gateway, api):

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.model.errors import InvalidStepError, ProblemError
-from gateway.step.decoding import MAX_NESTING, check_nesting, utf8_document
+from gateway.step.decoding import utf8_document
+from gateway.step.nesting import MAX_NESTING, check_nesting
 from tests.step.helpers import URL, document_faults, faults, plan, plan_document, refusal
 from tests.support.process import make_step
 
@@ -106,6 +107,7 @@ def test_the_envelope(document, expected):
         ("strict", '"method": "GET", "method": "DELETE"', ("parameters", "repeated_key")),
         ("strict", '"query": {"a": 1, "a": 2}', ("query", "repeated_key")),
         ("strict", '"retry": null, "body": null, "query": {"a": 1, "a": 2}', ("query", "repeated_key")),
+        ("strict", r'"query": {"t": "10\u003a30", "a": 1, "a": 2}', ("query", "repeated_key")),
         ("strict", '"method": "DELETE", "method": null', ("parameters", "repeated_key")),
         (
             "strict",
@@ -147,9 +149,14 @@ def test_nesting_has_a_limit():
     assert document_faults(b"[" * 1_000_000) == [("", "too_deep")]
 
 
-@given(st.integers(MAX_NESTING - 2, MAX_NESTING + 2), st.text('[]{}"\\'), st.text('[]{}"\\'))
-def test_brackets_in_strings_are_not_nesting(depth, before, inside):
-    data = json.dumps([before, "[" * 200, nested(depth - 1, inside)]).encode()
+@given(
+    st.integers(MAX_NESTING - 2, MAX_NESTING + 2),
+    st.text('[]{}"\\\nan\0'),
+    st.text('[]{}"\\\nan\0'),
+    st.integers(0, 300) | st.integers(2**16 - 300, 2**16),  # the text is read in slices of 64 KiB
+)
+def test_brackets_in_strings_are_not_nesting(depth, before, inside, brackets):
+    data = json.dumps([before, "[" * brackets, nested(depth - 1, inside)]).encode()
     try:
         check_nesting(data)
         is_refused = False

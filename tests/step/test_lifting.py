@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.model.errors import InvalidStepError, ProblemError
-from gateway.step.decoding import MAX_NESTING
 from gateway.step.lifting import lift_body
+from gateway.step.nesting import MAX_NESTING
 from gateway.step.planning import Planner
 from tests.step.helpers import PROFILES, URL, policy
 

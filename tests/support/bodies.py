@@ -22,7 +22,7 @@ class PlainScrubber:
         self.reach = len(self.secret)
 
     def suspects(self, data):
-        return [self.secret] if self.secret in data else []
+        return self.secret in data
 
     def scrub(self, data):
         return data.replace(self.secret, b"REDACTED") if self.secret in data else data
