@@ -6,6 +6,7 @@ Here a repeated key is an error, and only what JSON calls a number is one.
 
 import re
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import Any
 
 import yaml
@@ -40,18 +41,25 @@ def parse_yaml(data: bytes, fraction: Callable[[str], Any] = float) -> Any:
 
 def lines_of(data: bytes, locations: list[Location]) -> Iterator[int]:
     """The line of each location, or of the nearest thing around it that exists."""
-    root = yaml.compose(data, yaml.CSafeLoader)
-    for location in locations:
-        node, line = root, 0
-        for part in location:
-            if isinstance(node, yaml.SequenceNode) and isinstance(part, int):
-                marked = node = node.value[part]
-            elif isinstance(node, yaml.MappingNode) and any(key.value == part for key, _ in node.value):
-                marked, node = next(pair for pair in node.value if pair[0].value == part)
-            else:
-                break
-            line = marked.start_mark.line
-        yield line + 1
+    # yaml.compose would refuse files that `parse_yaml` takes: a reused anchor, an empty second document.
+    events: Iterator[Any] = yaml.parse(data, yaml.CSafeLoader)
+    around = [[location[:end] for end in range(1, len(location) + 1)] for location in locations]
+    lines = {place: 1 for places in around for place in places}
+
+    def visit(event: Any, at: Location) -> None:
+        if not isinstance(event, yaml.CollectionStartEvent):
+            return
+        is_list = isinstance(event, yaml.SequenceStartEvent)
+        members = takewhile(lambda each: not isinstance(each, yaml.CollectionEndEvent), events)
+        for index, member in enumerate(members):
+            place = (*at, index if is_list else member.value)
+            if place in lines:
+                lines[place] = member.start_mark.line + 1
+            visit(member if is_list else next(events), place)
+
+    for event in events:
+        visit(event, ())
+    return (max((lines[place] for place in places), default=1) for places in around)
 
 
 class _Builder:

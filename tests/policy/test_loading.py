@@ -66,6 +66,14 @@ def test_an_error_gives_file_line_and_fix(load, text, says):
     assert says in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    "text", ["audit: {}\nnope: 1\n---\n", "audit: &a {}\nnope: &a 1"], ids=["empty document", "anchor reused"]
+)
+def test_a_fault_has_its_line_in_any_yaml_that_loads(load, text):
+    with pytest.raises(PolicyError, match=r"p\.yaml:3: nope: Unknown key"):
+        load(text)
+
+
 def test_every_fault_is_listed(load):
     with pytest.raises(PolicyError) as caught:
         load("drain_seconds: soon\naudit: {paths: yes}\nnope: 1")
