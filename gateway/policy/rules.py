@@ -92,6 +92,8 @@ class Rulebook:
             other = self._first_match(shelves, method, url.origin.port, path)
             if verdict.allowed and not other.allowed:
                 return other
+            if other.observed and not verdict.observed:
+                verdict = Verdict(verdict.allowed, verdict.name, verdict.rule, other.observed)
         return verdict
 
     def rules_for(self, caller: str, host: str, port: int) -> list[Rule]:

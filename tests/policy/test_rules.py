@@ -74,6 +74,14 @@ def test_the_default_can_be_observed():
     assert (verdict.allowed, verdict.observed) == (True, "default")
 
 
+@pytest.mark.parametrize("path", ["//ok/a", "/x/..%2fok/a", "/ok/%2e%2e/x"])
+def test_observing_shows_every_path_that_enforcing_would_refuse(path):
+    rules, url = [rule("ok", "allow", paths=["/ok/*"])], parse_url(f"https://a.example{path}")
+    assert not Rulebook(rules, "deny").judge("acme", "GET", url).allowed
+    verdict = Rulebook(rules, "deny", observe_default=True).judge("acme", "GET", url)
+    assert (verdict.allowed, verdict.observed) == (True, "default")
+
+
 def some(*choices):
     return st.lists(st.sampled_from(choices), max_size=2, unique=True)
 
