@@ -22,6 +22,8 @@ from gateway.step.templates import (
     templated_name,
 )
 
+EMPTY_LINK = "page_url is empty. For the first page, make it null."
+
 _URL_PIECES = re.compile(r"(\{\{[^{}]*+\}\}|[/?#])")
 _ORIGIN = re.compile(r"[^/?#]*+(?://[^/?#]*+)?")
 _JSON_TOKEN = re.compile(rf'("(?:[^"\\]++|\\.)*+"?|{HOLE})(\s*+:)?', re.DOTALL)
@@ -65,6 +67,7 @@ def render_url(url: str, context: Context) -> str:
         raise TemplateError("too_long", f"A URL may have at most {MAX_URL_LENGTH:,} characters.")
     pieces = [piece for piece in _URL_PIECES.split(url.strip()) if piece]
     opening = render_text(pieces.pop(0), context) if pieces and skeleton(pieces[0]) == HOLE else ""
+    opening = opening.partition("#")[0]  # a fragment is never sent, and would swallow the rest of the URL
     if "?" in opening:
         opening, _, query = opening.partition("?")
         return f"{opening}?{_after(query, ''.join(pieces), context)}"
@@ -82,8 +85,11 @@ def render_url(url: str, context: Context) -> str:
 
 def render_link(text: str, context: Context) -> str:
     """As `render_url`, but empty if the whole text is one template whose value is null."""
-    is_null = skeleton(text) == HOLE and context.value(text[2:-2]) is None
-    return "" if is_null else render_url(text, context)
+    if skeleton(text) == HOLE and context.value(text[2:-2]) is None:
+        return ""
+    if not (link := render_url(text, context)):  # some APIs mark their last page so
+        raise TemplateError("invalid_value", EMPTY_LINK)
+    return link
 
 
 def render_file_path(path: str, context: Context) -> str:

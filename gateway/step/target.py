@@ -11,7 +11,7 @@ from gateway.model.url import (
     resolve_reference,
 )
 from gateway.step.draft import Draft
-from gateway.step.places import has_templated_origin, render_link, render_query_value, render_url
+from gateway.step.places import EMPTY_LINK, has_templated_origin, render_link, render_query_value, render_url
 from gateway.step.templates import HOLE, skeleton
 
 UNKNOWN_ORIGIN = parse_origin("templated.invalid")
@@ -74,11 +74,11 @@ def _with_unknown_origin(draft: Draft, text: str) -> Url:
 
 
 def _page(draft: Draft, url: Url, page_url: str) -> Url | None:
+    if not page_url:
+        raise invalid("page_url", "invalid_value", EMPTY_LINK)
     reference = draft.render(render_link, page_url, "page_url")
-    if reference == "" and page_url != "":
+    if not reference:
         return None  # the template's value is null, as it is for the first page
-    if reference == "":
-        raise invalid("page_url", "invalid_value", "page_url is empty. For the first page, make it null.")
     try:
         page = resolve_reference(url, reference)
     except UrlError as error:

@@ -197,6 +197,7 @@ def test_refused_templates(given, expected):
         ("{{base}}/a/{{v}}", f"{ORIGIN}/v%2F1", "/v%2F1/a/a%26b"),
         ("{{base}}&q={{v}}", f"{ORIGIN}/?sig=x%2B", "/?sig=x%2B&q=a%26b"),
         ("{{base}}{{v}}", f"{ORIGIN}/?q=", "/?q=a%26b"),
+        ("{{base}}/a/{{v}}", f"{ORIGIN}/v1#top", "/v1/a/a%26b"),
     ],
 )
 def test_a_template_that_opens_the_url_goes_in_as_it_is(url, base, expected):
@@ -212,6 +213,10 @@ def test_and_is_then_checked():
 def test_a_null_page_is_the_first():
     assert plan(page_url="{{next}}", context={"next": None}).url.target == "/x"
     assert plan(page_url="{{next}}", context={"next": "/y?c=%2B"}).url.target == "/y?c=%2B"
+
+
+def test_an_empty_link_does_not_start_the_pages_again():
+    assert faults(page_url="{{next}}", context={"next": ""}) == [("page_url", "invalid_value")]
 
 
 @pytest.mark.parametrize(
