@@ -11,6 +11,7 @@ from gateway.step.faults import Faults
 
 _Whole = Annotated[int, msgspec.Meta(ge=-(2**53), le=2**53)]
 _decode_scalar = msgspec.json.Decoder(str | _Whole | float).decode
+_UNSET = (None, msgspec.Raw(b"null"))
 
 
 def translate(data: bytes, fields: dict[str, Renaming], faults: Faults) -> tuple[bytes, dict[str, Renaming]]:
@@ -19,9 +20,11 @@ def translate(data: bytes, fields: dict[str, Renaming], faults: Faults) -> tuple
     renamed = {}
     for name in [name for name in fields if name in members]:
         renaming, raw = fields[name], members.pop(name)
+        if raw in _UNSET:
+            continue
         parent, _, key = renaming.to.rpartition(".")
         holder = _object_in(members, parent, faults) if parent else members
-        if key in holder:
+        if holder.get(key) not in _UNSET:
             faults.add(name, "conflict", f"This is another name for {renaming.to}. Give only one.")
         else:
             holder[key] = _converted(raw, renaming)

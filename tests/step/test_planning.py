@@ -214,3 +214,9 @@ def test_the_idempotency_key_depends_on_caller_operation_and_step_alone():
     assert key(**ids) == key(request_id="r2", run_id="other", **ids) == "bb053c25-755c-4b4f-9ed7-9890e00a1c4e"
     others = [key("zeta", **ids), key(**ids | {"operation_id": "op2"}), key(**ids | {"step_id": "t"})]
     assert len({key(**ids), key(**ids, task_id="t"), key(), key(request_id="r2"), *others}) == 7
+
+
+def test_a_null_does_not_conflict_with_its_other_name():
+    assert plan(profile="loopfour", timeout=None, timeout_seconds=5).timeout == 5
+    assert plan(profile="loopfour", timeout=5000, timeout_seconds=None).timeout == 5
+    assert plan(profile="loopfour", retries=2, retry={"max_attempts": None}).retry.max_attempts == 3
