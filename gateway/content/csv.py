@@ -45,6 +45,8 @@ class _Layout(Struct, frozen=True):
     doubtful: bool = False
     """The first line could be a title or the header."""
     header_is_data: bool = False
+    rival_title: int = 0
+    """The header's line, if it could be a title as wide as the table. No delimiter settles that."""
 
     @property
     def merit(self) -> tuple[float, int]:
@@ -99,10 +101,9 @@ def _layout(text: bytes, delimiter: str) -> _Layout | None:
     fitting = sum(len(row.cells) > 1 and _width(row.cells) <= width for row in rows)
     fit = fitting / len(rows) if rows else 1
     spaced = _is_spaced(names)
+    if rows and _could_be_title(header, rows):
+        return _Layout(delimiter, titles, fit, rival_title=header.line)
     if not titles:
-        # "Report, May" over an empty row splits like a header of two columns, but is typed like prose.
-        if spaced and rows and rows[0].line > header.line + 1 and not _is_spaced(rows[0].cells):
-            return _Layout(delimiter, 0, fit, doubtful=True)
         return _Layout(delimiter, 0, fit, spaced)
     if rows and not any(len(row.cells) > 1 for row in rows):
         return None
@@ -114,6 +115,29 @@ def _layout(text: bytes, delimiter: str) -> _Layout | None:
     return _Layout(delimiter, titles, fit, spaced, doubtful=not is_clear, header_is_data=numbers == width)
 
 
+def _could_be_title(header: _Row, rows: list[_Row]) -> bool:
+    """It takes two signs, since a header may have an odd look, and a first row may say "n/a" for a number."""
+    names, (first, *below) = header.cells[: _width(header.cells)], rows
+    has_gap = first.line > header.line + 1
+    is_prose = _is_spaced(names) and not _is_spaced(first.cells)  # "Report, May"
+    if is_prose and has_gap:
+        return True
+    stands_apart = has_gap and bool(below) and below[0].line == first.line + 1
+    is_label = names[0].rstrip().endswith(":")
+    has_hole = not all(map(str.strip, names[1:]))  # an index column often has no name
+    return (is_prose or stands_apart or is_label or has_hole) and _names_numbers(first, below, len(names))
+
+
+def _names_numbers(row: _Row, below: list[_Row], width: int) -> bool:
+    """Whether the row is all words, over a column of numbers or dates."""
+    if _width(row.cells) != width or any(
+        not cell.strip() or _NUMBER.match(cell) for cell in row.cells[:width]
+    ):
+        return False
+    columns = zip(*(each.cells for each in below), strict=False)
+    return any(all(map(_NUMBER.match, column)) for column in columns)
+
+
 def _is_spaced(cells: list[str]) -> bool:
     return all(cell.startswith(" ") for cell in cells[1:])
 
@@ -122,10 +146,15 @@ def _choose_layout(text: bytes, given: str | None) -> _Layout:
     found = (_layout(text, each) for each in _DELIMITERS if each != given and each.encode() in text)
     layouts = sorted(filter(None, found), key=lambda layout: layout.merit, reverse=True)
     layout = _confirm(_layout(text, given) or _Layout(given), layouts) if given else _likeliest(layouts)
-    if layout.header_is_data or (layout.doubtful and not (given and layout.titles)):
+    if layout.rival_title:
+        raise not_parsed(
+            f"The CSV row at line {layout.rival_title} could be a title or the header. "
+            "Read the response as text."
+        )
+    if layout.header_is_data or (layout.doubtful and not given):
         raise not_parsed(
             "The CSV's first line is unlike the lines below it, so it could be a title or the header. "
-            "Set csv_delimiter, or read the response as text."
+            f"{'Read' if given else 'Set csv_delimiter, or read'} the response as text."
         )
     return layout
 
@@ -134,7 +163,8 @@ def _confirm(named: _Layout, others: list[_Layout]) -> _Layout:
     """A named delimiter stands, unless it cannot split the first line and another plainly fits."""
     if named.titles or not named.fit:
         for other in others:
-            if other.fit and other.merit > named.merit and not (other.doubtful or other.header_is_data):
+            is_plain = not (other.doubtful or other.header_is_data or other.rival_title)
+            if other.fit and other.merit > named.merit and is_plain:
                 name = _DELIMITERS[other.delimiter]
                 raise not_parsed(f"The CSV is separated by {name}, not by the delimiter that was named.")
     return named

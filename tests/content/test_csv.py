@@ -67,6 +67,9 @@ def test_as_people_save_it(text):
         ("a,b\n x , y\n", [{"a": " x ", "b": " y"}]),
         ('size,kind\n5" nail,x\n', [{"size": '5" nail', "kind": "x"}]),
         ("Sales by year\n\nregion,2023,2024\nEU,1,2\n", [{"region": "EU", "2023": "1", "2024": "2"}]),
+        (",sum\nx,NA\ny,1\n", [{"column_1": "x", "sum": "NA"}, {"column_1": "y", "sum": "1"}]),
+        ("a,b\r\r\nx,NA\r\r\ny,1\r\r\n", [{"a": "x", "b": "NA"}, {"a": "y", "b": "1"}]),
+        ("a,b\n\nx,1\ny,2\n", [{"a": "x", "b": "1"}, {"a": "y", "b": "2"}]),
         ("a,b\n", []),
         ("\n", []),
     ],
@@ -83,6 +86,10 @@ def test_readings(text, expected):
         ("Report, May 1, 2026\na,b\n1,2\n", None, "may be a title"),
         ("Report, May\na,b,c\n1,2,3\n", None, "may be a title"),
         ("Report, May\n\na,b\n1,2\n", None, "a title or the header"),
+        ("Report, May\nid,sum\n1,5\n", None, "line 1 could be a title"),
+        ("Report,,Page 1\nid,name,sum\nx,y,5\n", None, "line 1 could be a title"),
+        ("Account;Main\n;\nday;note\n2026-05-01;x\n", ";", "line 1 could be a title"),
+        ("Aging report,\nCreated:,today\nid,sum\n1,5\n", ",", "line 2 could be a title"),
         ("name,\nx,1\ny,2\n", None, "a title or the header"),
         ("Created:,today,\na,b,c\n1,2,3\n", None, "may be a title"),
         ("name\nDoe, John\nRoe, Jane\n", None, "a title or the header"),
@@ -104,6 +111,12 @@ def test_a_named_delimiter_settles_doubt():
     assert rows("name;price,eur\nx;1,5\n", ";") == [{"name": "x", "price,eur": "1,5"}]
     assert rows("name\nDoe, John\nRoe, Jane\n", ";") == [{"name": "Doe, John"}, {"name": "Roe, Jane"}]
     assert rows("Aging\na,b\n1,2\n", ",") == [{"a": "1", "b": "2"}]
+
+
+@pytest.mark.parametrize("text", ["Report, May\n\na,b\n1,2\n", "Net amount\n1,5\n2,5\n"])
+def test_a_step_that_named_the_delimiter_is_not_told_to(text):
+    with pytest.raises(StepError, match=r"header\. Read the response as text"):
+        rows(text, ",")
 
 
 def test_a_long_header_cannot_multiply_the_output():
