@@ -1,3 +1,4 @@
+import os
 from collections.abc import Sized
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def check(policy: Path) -> None:
         for ref in spec.secret_refs().values():
             if ref.sealed == "":
                 click.echo(f"{policy}: note: {name} is unavailable until its secret is sealed.", err=True)
-            if ref.file and not ref.file.exists():
+            if ref.file and not os.access(ref.file, os.F_OK):  # Path.exists raises in a closed folder
                 click.echo(f"{policy}: note: {name} is unavailable wherever {ref.file} is missing.", err=True)
     counts: dict[str, Sized] = {
         "credential": file.credentials,

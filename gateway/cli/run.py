@@ -1,3 +1,4 @@
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -42,7 +43,6 @@ def run(
     from gateway.cli.documents import problem_lines, read_document
     from gateway.cli.runners import run_here, run_there
     from gateway.model.errors import ProblemError
-    from gateway.model.values import decode_members
     from gateway.step.result import Problem
     from gateway.telemetry.record import new_request_id
 
@@ -61,6 +61,9 @@ def run(
     except ProblemError as error:
         click.echo("\n".join(problem_lines(step.name, error)), err=True)
         status, answer = error.status, msgspec.json.encode(Problem.of(error, new_request_id()))
-    click.echo(msgspec.json.format(answer))
-    is_ok = status == 200 and bytes(decode_members(answer)["ok"]) == b"true"
+    is_ok = status == 200 and answer.startswith(b'{"ok":true')
+    # A provider's JSON passes through, and may hold what msgspec refuses, such as half a surrogate pair.
+    with suppress(msgspec.DecodeError, RecursionError):
+        answer = msgspec.json.format(answer)
+    click.echo(answer)
     raise SystemExit(0 if is_ok else INVALID if status in _BAD_STEP else FAILED)

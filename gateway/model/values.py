@@ -12,9 +12,23 @@ def keep_digits(number: str) -> Raw:
 
 
 decode_exact = msgspec.json.Decoder(float_hook=keep_digits).decode
-decode_members = msgspec.json.Decoder(dict[str, Raw]).decode  # an object, with its values left unparsed
 skim = msgspec.json.Decoder(Raw).decode  # checks the syntax, and builds nothing
 encode = msgspec.json.Encoder().encode
+_members = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+def decode_members(data: bytes | Raw) -> dict[str, Raw]:
+    """An object, with its values left unparsed."""
+    try:
+        return _members(data)
+    except msgspec.DecodeError:
+        # A provider's JSON may hold half a surrogate pair, which msgspec refuses even to pass over.
+        # Those escapes are hidden meanwhile, behind bytes that UTF-8 never has.
+        hidden = bytes(data).replace(b"\\ud", b"\\n\xff").replace(b"\\uD", b"\\n\xfe")
+    return {
+        key: Raw(bytes(raw).replace(b"\\n\xff", b"\\ud").replace(b"\\n\xfe", b"\\uD"))
+        for key, raw in _members(hidden).items()
+    }
 
 
 def as_text(value: Any) -> str:

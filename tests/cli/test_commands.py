@@ -1,9 +1,11 @@
+import json
 import os
 from contextlib import closing
 
 import pytest
 
 from gateway.policy.profiles import POLICIES
+from tests.support.api import reply
 from tests.support.outside import ROOT
 from tests.support.process import stepguard, write_policy
 from tests.support.world import World
@@ -49,6 +51,25 @@ def test_explain_gives_the_rule_and_the_reason_and_connects_to_nothing(tmp_path)
         f"refused {urls[3]}: {guard}: the name has no address",
         f"refused {urls[0]}: The URL holds a user name or password. Select a credential instead.",
     ]
+
+
+def test_run_prints_and_replays_an_answer_with_half_an_emoji(tmp_path):
+    body = rb'["cut \ud83d", "\uD83D\uDE00", "c:\\udir"]'
+    with closing(World(tmp_path)) as world:
+        world.api.on("/", reply(body, content_type="application/json"))
+        step = json.dumps({"operation_id": "o", "parameters": {"method": "POST", "url": world.api.url}})
+        policy = write_policy(tmp_path, world.policy(state={"url": "sqlite:///state.db"}))
+        first, second = (stepguard("run", "-", "--policy", policy, input=step) for _ in range(2))
+    for finished in (first, second):
+        assert finished.returncode == 0, finished.stderr
+        assert body.decode() in finished.stdout
+    assert json.loads(second.stdout)["replayed"] is True
+
+
+def test_check_notes_a_secret_file_that_it_cannot_look_at(tmp_path):
+    spec = {"type": "bearer", "secret": {"file": "x" * 300}, "origins": ["https://a.example"]}
+    finished = stepguard("check", write_policy(tmp_path, {"credentials": {"crm": spec}}))
+    assert (finished.returncode, "note: crm is unavailable" in finished.stderr) == (0, True)
 
 
 def test_serve_reads_its_flags_from_the_environment():
