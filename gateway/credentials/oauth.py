@@ -57,7 +57,7 @@ def granted_token(response: Response) -> Token:
     fields = fields_of(response)
     code = f" ({fields['error']})" if fields.get("error") in _ERROR_CODES else ""
     if code or not response.is_success:
-        raise no_token(f"was refused with status {response.status}{code}")
+        raise no_token(f"was refused with status {response.status}{code}", response.status)
     seconds = str(fields.get("expires_in"))  # some servers send a string, and some 0 for "never"
     lifetime = float(seconds) if _SECONDS.fullmatch(seconds) else None
     return token_from(fields.get("access_token"), lifetime or None)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from abc import ABC, abstractmethod
+from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
@@ -59,7 +60,7 @@ class TokenCredential(Credential, ABC):
                 self._fetching.add_done_callback(_under_way.discard)
             if now >= self._expires_at and (failure := await asyncio.shield(self._fetching)):
                 # Each waiter gets its own, since the engine adds to the errors that it catches.
-                raise StepError(failure.code, failure.message, cause=failure.cause)
+                raise StepError(failure.code, failure.message, cause=failure.cause, status=failure.status)
         return with_headers(request, [self._header], self._names)
 
     def rejected(self, sent: Request) -> bool:
@@ -121,11 +122,12 @@ def token_from(value: object, lifetime: float | None) -> Token:
 def fields_of(response: Response) -> dict[str, Any]:
     """The JSON object in the body, or an empty one."""
     try:
-        return msgspec.json.decode(response.body, type=dict[str, Any])
+        return msgspec.json.decode(response.body.removeprefix(BOM_UTF8), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return {}
 
 
-def no_token(what_happened: str) -> StepError:
+def no_token(what_happened: str, status: int | None = None) -> StepError:
+    """`status` is the token server's, and tells whether trying again may help."""
     message = f"The token request {what_happened}."
-    return StepError(Code.CREDENTIAL_UNAVAILABLE, message, cause=message)
+    return StepError(Code.CREDENTIAL_UNAVAILABLE, message, cause=message, status=status)

@@ -33,7 +33,7 @@ class GithubApp(TokenCredential):
         body = encode({name: limit for name, limit in limits.items() if limit})
         response = await send(Request("POST", url, headers, body))
         if not response.is_success:
-            raise no_token(f"was refused with status {response.status}")
+            raise no_token(f"was refused with status {response.status}", response.status)
         fields = fields_of(response)
         return token_from(fields.get("token"), _seconds_until(fields.get("expires_at")))
 
