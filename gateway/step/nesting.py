@@ -1,5 +1,6 @@
 """Bounds how deep JSON nests, without decoding it. This comes before any decoding, which recurses."""
 
+import re
 from collections.abc import Iterator
 from itertools import accumulate
 
@@ -10,7 +11,8 @@ MAX_NESTING = 128
 _OPEN, _CLOSE = b"\x01", b"\xff"  # as signed bytes, the change in depth
 _AS_CHANGES = bytes.maketrans(b"[{]}", 2 * _OPEN + 2 * _CLOSE)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
-_NOT_STRUCTURE_OR_ESCAPE = _NOT_STRUCTURE.translate(None, b"\\/bfnrtu")
+_BACKSLASH = b"\\"
+_ESCAPE = re.compile(rb'\\[\\"]')
 _SHORT = 4 * 2**10  # a longer text seldom has so few brackets
 _SLICE = 64 * 2**10
 _LEVELS_PEELED = 3
@@ -35,11 +37,12 @@ def check_nesting(data: bytes, levels_around: int = 0) -> None:
 
 def _depth_changes(data: bytes) -> Iterator[bytes]:
     """The brackets outside strings, a slice at a time."""
-    if ord("\\") in data:  # thinned out first, since a search for two bytes is slow
-        data = data.translate(None, _NOT_STRUCTURE_OR_ESCAPE).replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = data.translate(_AS_CHANGES, _NOT_STRUCTURE)
-    quotes = 0
-    for start in range(0, len(marks), _SLICE):
-        parts = marks[start : start + _SLICE].replace(b'""', b"").split(b'"')
+    quotes, unfinished = 0, b""
+    for start in range(0, len(data), _SLICE):
+        text = unfinished + data[start : start + _SLICE]
+        if ord(_BACKSLASH) in text:
+            text = _ESCAPE.sub(b"", text)
+        unfinished = _BACKSLASH if text.endswith(_BACKSLASH) else b""
+        parts = text.translate(_AS_CHANGES, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
         yield b"".join(parts[quotes % 2 :: 2])
         quotes += len(parts) - 1

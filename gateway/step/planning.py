@@ -30,6 +30,7 @@ from gateway.step.templates import Context, Unrendered
 _STEP = Decoder(Step, "")
 _PARAMETERS = Decoder(Parameters, "parameters")
 _URL_AND_HEADER_ALLOWANCE = 2**18
+_NULL = Raw(b"null")
 _NO_NAMES: frozenset[str] = frozenset()
 _SET_BY_GATEWAY = ("accept", "accept-encoding", "content-type", "user-agent")
 _DEPENDENT_FIELDS = {
@@ -73,10 +74,12 @@ class Planner:
     def _draft(self, step: Step, lifted: bytes | None, at_save_time: bool) -> Draft:
         profile = select_profile(step, self._policy)
         data = bytes(step.parameters or step.config or b"")
+        if step.parameters and step.config:
+            if _NULL not in (step.parameters, step.config):
+                raise invalid("config", "conflict", "This is another name for parameters. Give only one.")
+            data = bytes(step.config) if step.parameters == _NULL else data
         if not data:
             raise invalid("parameters", "required", "This key is required.")
-        if step.parameters and step.config:
-            raise invalid("config", "conflict", "This is another name for parameters. Give only one.")
         if profile.fields:
             data, self._renamed = translate(data, profile.fields, self._faults)
         parameters = _PARAMETERS.decode(data, self._faults)

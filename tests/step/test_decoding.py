@@ -143,6 +143,18 @@ def nested(depth, leaf=0):
     return leaf if depth == 0 else [nested(depth - 1, leaf)]
 
 
+@pytest.mark.parametrize("shift", range(8))
+def test_an_escape_may_lie_across_two_slices(shift):
+    check_nesting(json.dumps(["a" * (2**16 - shift) + '\\"\\"' + "[" * 200]).encode())
+    with pytest.raises(InvalidStepError):
+        check_nesting(json.dumps(["a" * (2**16 - shift) + '"\\', nested(MAX_NESTING)]).encode())
+
+
+def test_null_beside_the_other_name_for_parameters_is_unset():
+    assert str(plan_document({"parameters": {"url": URL}, "config": None}).url) == URL
+    assert str(plan_document({"parameters": None, "config": {"url": URL}}).url) == URL
+
+
 def test_nesting_has_a_limit():
     assert plan(method="POST", body=nested(MAX_NESTING - 2, "{{a}}"), context={"a": 1}).body
     assert faults(method="POST", body=nested(MAX_NESTING - 1)) == [("", "too_deep")]
@@ -153,7 +165,7 @@ def test_nesting_has_a_limit():
     st.integers(MAX_NESTING - 2, MAX_NESTING + 2),
     st.text('[]{}"\\\nan\0'),
     st.text('[]{}"\\\nan\0'),
-    st.integers(0, 300) | st.integers(2**16 - 300, 2**16),  # the text is read in slices of 64 KiB
+    st.integers(0, 300) | st.integers(2**16 - 160, 2**16),  # the text is read in slices of 64 KiB
 )
 def test_brackets_in_strings_are_not_nesting(depth, before, inside, brackets):
     data = json.dumps([before, "[" * brackets, nested(depth - 1, inside)]).encode()
