@@ -6,12 +6,13 @@ import time
 from abc import ABC, abstractmethod
 from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from gateway.credentials.credential import Credential, Secrets, one_line, with_headers
-from gateway.credentials.errors import UnusableError, unavailable
+from gateway.credentials.errors import CallerRefusedError, UnusableError, unavailable
 from gateway.model.errors import Code, StepError
 from gateway.model.http import Request, Response, Send
 from gateway.policy.credentials import CredentialSpec
@@ -46,6 +47,7 @@ class TokenCredential(Credential, ABC):
         self._header = ("Authorization", "")
         self._refresh_at = self._expires_at = 0.0
         self._fetching: asyncio.Task[StepError | None] | None = None
+        self._waiting: list[Send] = []
 
     @abstractmethod
     async def fetch(self, send: AskForToken) -> Token:
@@ -58,7 +60,7 @@ class TokenCredential(Credential, ABC):
                 self._fetching = asyncio.create_task(self._refresh(send))
                 _under_way.add(self._fetching)
                 self._fetching.add_done_callback(_under_way.discard)
-            if now >= self._expires_at and (failure := await asyncio.shield(self._fetching)):
+            if now >= self._expires_at and (failure := await self._wait_for(self._fetching, send)):
                 # Each waiter gets its own, since the engine adds to the errors that it catches.
                 raise StepError(failure.code, failure.message, cause=failure.cause, status=failure.status)
         return with_headers(request, [self._header], self._names)
@@ -71,10 +73,27 @@ class TokenCredential(Credential, ABC):
     def exposed(self) -> Iterable[str]:
         return [self._token]
 
+    async def _wait_for(self, fetching: asyncio.Task[StepError | None], send: Send) -> StepError | None:
+        self._waiting.append(send)
+        try:
+            return await asyncio.shield(fetching)
+        finally:
+            self._waiting.remove(send)
+
+    async def _send_for_anyone(self, request: Request, first: Send) -> Response:
+        """One caller's refusal must not fail the steps of another that wait for the same token."""
+        try:
+            return await first(request, self.client_certificate)
+        except CallerRefusedError:
+            for other in [each for each in self._waiting if each != first]:
+                with suppress(CallerRefusedError):
+                    return await other(request, self.client_certificate)
+            raise
+
     async def _refresh(self, send: Send) -> StepError | None:
         async def send_for_token(request: Request) -> Response:
             try:
-                return await send(request, self.client_certificate)
+                return await self._send_for_anyone(request, send)
             except StepError as error:
                 message = f"The token request failed. {error.message}"
                 raise StepError(error.code, message, cause=error.cause) from None

@@ -2,12 +2,15 @@
 
 import asyncio
 
+from gateway.credentials.errors import CallerRefusedError
 from gateway.engine.intake import read_body
 from gateway.engine.snapshot import Snapshot
 from gateway.model.errors import Code, StepError
 from gateway.model.http import Request, Response
 from gateway.model.tls import ClientCertificate
+from gateway.model.url import Origin
 from gateway.outbound.dial import dial
+from gateway.outbound.guard import Addresses
 from gateway.outbound.pool import Pool
 from gateway.step.headers import with_defaults
 
@@ -22,7 +25,7 @@ async def send_side_request(
     """Follows no redirect. Rules do not apply: the operator wrote this URL, not a step."""
     try:
         async with asyncio.timeout(_SECONDS):
-            addresses = await snapshot.guard.check(request.url.origin, caller)
+            addresses = await _check(snapshot, request.url.origin, caller)
             context = snapshot.trust.context(certificate)
             connection = pool.take(addresses, context, must_be_fresh=True) or await dial(addresses, context)
             try:
@@ -37,3 +40,14 @@ async def send_side_request(
                 pool.release(connection)
     except TimeoutError:
         raise StepError(Code.TIMEOUT, f"No answer within {_SECONDS} s.") from None
+
+
+async def _check(snapshot: Snapshot, origin: Origin, caller: str) -> Addresses:
+    try:
+        return await snapshot.guard.check(origin, caller)
+    except StepError as error:
+        exceptions = snapshot.policy.file.network.private_exceptions
+        depends_on_caller = any(each.callers and each.host.matches(origin.host) for each in exceptions)
+        if error.code is Code.ADDRESS_REFUSED and depends_on_caller:
+            raise CallerRefusedError(error.code, error.message, cause=error.cause) from None
+        raise

@@ -67,6 +67,55 @@ def test_a_token_request_is_guarded_and_follows_no_redirect(world, host, code):
     assert world.api.connections == (host == "api.test")
 
 
+@pytest.mark.parametrize(("status", "retryable"), [(503, True), (429, True), (400, False), (401, False)])
+def test_a_step_is_retryable_if_the_token_servers_trouble_may_pass(world, status, retryable):
+    world.api.on("/token", reply(status=status))
+    result = world.gateway(with_oauth(world)).step(world.api.url, connection_id="billing", method="POST")
+    error = result["error"]
+    assert (error["code"], result["delivery"]) == ("credential_unavailable", "not_sent")
+    assert (error["retryable"], error.get("status")) == (retryable, None)
+
+
+def test_a_token_may_come_after_a_bom(world):
+    world.api.on("/token", reply('\ufeff{"access_token": "access-token-1"}'))
+    assert world.gateway(with_oauth(world)).step(world.api.url, connection_id="billing")["ok"]
+
+
+def test_one_callers_refusal_of_a_token_request_is_not_anothers(world):
+    looking_up = threading.Event()
+
+    def slowly(_):
+        looking_up.set()
+        time.sleep(0.4)
+        return ["127.0.0.1"]
+
+    world.dns.records["auth.inner"] = slowly
+    auth = world.server("auth.inner")
+    numbered_tokens(auth)
+    policy = with_oauth(world, token_url=f"{auth.url}/token")
+    policy["network"]["private_exceptions"].append(
+        {"host": "auth.inner", "cidr": "127.0.0.1/32", "ports": [auth.port], "callers": ["acme"]}
+    )
+    policy["callers"] = {
+        name: {"token": world.secret(name, f"token-of-{name}"), "credentials": ["billing"]}
+        for name in ("acme", "globex")
+    }
+    gateway = world.gateway(policy)
+
+    def step(caller):
+        return gateway.step(world.api.url, connection_id="billing", token=f"token-of-{caller}")
+
+    assert gateway.step(world.api.url, token="token-of-acme")["ok"]
+    world.dns.ttl = 0  # from here on, only the token server's name is looked up, and each time
+    assert (step("globex")["error"]["code"], auth.connections) == ("address_refused", 0)
+    looking_up.clear()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(step, "globex")
+        assert looking_up.wait(10)
+        assert step("acme").get("error") is None
+    assert count(auth, "/token") == 1
+
+
 def test_a_client_certificate_goes_with_its_credential_alone(world):
     context = server_context(world.authority, "bank.test")
     world.authority.configure_trust(context)
