@@ -133,7 +133,7 @@ class Stream:
             self.fail(problem)
             return
         self._awaits_leave = "expect" in head.by_name
-        self.is_last = not self._is_chunkable or "close" in head.by_name.get("connection", "")
+        self.is_last = not self._is_chunkable or "close" in head.by_name.get("connection", "").lower()
         if not has_body:
             self.ended()
 

@@ -282,3 +282,10 @@ def test_a_connection_that_one_request_may_have_changed_is_not_shared(door, api,
     door.get(f"{api.url}/own", **options)
     door.get(api.url)
     assert api.connections == 2
+
+
+def test_a_client_may_ask_for_a_close_in_any_letter_case(door, api):
+    with door.secure(api) as tls:
+        tls.sendall(head(api, headers="Connection: Close\r\n"))
+        assert read_answer(tls).headers["Connection"] == "close"
+        assert read_rest(tls) == b""
