@@ -1,12 +1,13 @@
 """Argo's messages, and a step's result as a node's. No I/O."""
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct, field
 
 from gateway.model.errors import Fault, InvalidStepError, ProblemError
-from gateway.model.values import decode_exact, decode_members, encode
+from gateway.model.values import decode_members, encode
 from gateway.policy.profiles import Profile
 from gateway.step.decoding import utf8_document
 from gateway.step.plan import Plan
@@ -102,9 +103,12 @@ def turned_away(task: Task, error: ProblemError, request_id: str) -> bytes:
 def finished(task: Task, result: bytes, profile: Profile | None, status: int | None) -> bytes:
     members = decode_members(result)
     values = _facts(members.pop("output", None), profile)
-    error = decode_exact(members.get("error", b"{}"))
-    if (body := error.get("http", error).pop("body", None)) is not None:
-        values["body"] = Raw(encode(body))
+    error = decode_members(members.get("error", b"{}"))
+    if "body" in error:
+        values["body"] = error.pop("body")
+    elif "body" in (http := decode_members(error.get("http", b"{}"))):
+        values["body"] = http.pop("body")
+        error["http"] = Raw(encode(http))
     delivery = _text(members["delivery"])
     essentials = {"status": str(status or ""), "delivery": delivery}
     mapped = decode_members(members.pop("mapped", b"{}"))
@@ -114,7 +118,7 @@ def finished(task: Task, result: bytes, profile: Profile | None, status: int | N
     parameters = {name: texts.get(name, "") for name in wanted}
 
     origin = f"(delivery: {delivery}, request {_text(members['request_id'])})"
-    summary = f"{error['code']}: {error['message']}" if error else f"Status {status}."
+    summary = f"{_text(error['code'])}: {_text(error['message'])}" if error else f"Status {status}."
     rest: dict[str, Any] = {**members, "error": error} if error else members
     reply = _node(not error, f"{summary} {origin}", parameters, encode(rest).decode())
     if len(reply) <= MAX_OUTPUT_BYTES:
@@ -139,7 +143,8 @@ def _text(value: Raw) -> str:
     """Argo's parameters are strings."""
     text = bytes(value).decode()
     if text.startswith('"'):
-        return msgspec.json.decode(value, type=str)
+        with suppress(msgspec.DecodeError):  # half a surrogate pair is no text, so it stays JSON
+            return msgspec.json.decode(value, type=str)
     return "" if text == "null" else text
 
 

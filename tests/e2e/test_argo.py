@@ -150,6 +150,15 @@ def test_other_templates_are_left_alone_and_nothing_gets_the_404_that_turns_a_pl
         assert plugin.post(body, PATH, AGENT)[0] == 400
 
 
+@pytest.mark.parametrize(
+    ("profile", "status", "body"), [("strict", 200, r'"cut \ud83d"'), ("relay", 400, r'["cut \ud83d"]')]
+)
+def test_half_an_emoji_is_passed_on_as_json(plugin, api, profile, status, body):
+    url = api.on("/x", reply(body, status, content_type="application/json"))
+    node = execute(plugin, arguments(make_step(url, method="GET", profile=profile)))
+    assert (node["status"], node["body"]) == (str(status), body)
+
+
 def test_outputs_that_are_too_large_are_refused_whole(plugin, api):
     url = api.on("/big", reply({"id": 7, "text": "x" * 300_000}))
     step = make_step(url, method="GET", profile="flowrunner", output_mapping={"id": "id"})
