@@ -1,5 +1,6 @@
 """One request: judged, given its credential, sent, and its answer passed back."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
 from sys import maxsize
@@ -189,7 +190,7 @@ class Exchange(Errand):
         try:
             if response.complete and not reply.is_decoded:
                 self._delivery.answered(record.write, reply.status)
-                body = reply.edit(b"".join(response.chunks)) + reply.finish()
+                body = await _edited(reply, b"".join(response.chunks)) + reply.finish()
                 record.response_bytes = len(body)
                 stream.answer(reply.status, reply.reason, reply.fields, reply.length_of(body), body)
                 return
@@ -201,11 +202,17 @@ class Exchange(Errand):
                 record.response_bytes += len(piece)
                 self._allow(SILENCE_SECONDS)
                 await stream.room()
-                stream.write(reply.edit(piece))
+                stream.write(await _edited(reply, piece))
             self._delivery.answered(record.write, reply.status)
             stream.end(reply.finish())
         finally:
             record.redacted |= reply.is_redacted
+
+
+async def _edited(reply: Reply, piece: bytes) -> bytes:
+    return (
+        await asyncio.to_thread(reply.edit, piece) if reply.may_be_slow_to_edit(piece) else reply.edit(piece)
+    )
 
 
 async def _pieces(connection: Connection) -> AsyncIterator[bytes]:

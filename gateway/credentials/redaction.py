@@ -122,6 +122,10 @@ class Masker:
         self._held = b""  # as it came: an echo may overlap one already found
         self._held_masked = b""
 
+    def suspects(self, chunk: bytes) -> bool:
+        """If not, feeding `chunk` is quick."""
+        return 0 in chunk or self._redactor.suspects(chunk)
+
     def feed(self, chunk: bytes) -> bytes:
         data, masked = self._held + chunk, self._held_masked + chunk
         spaced = data.replace(_TOO_MANY_ZEROS, b"\1" * len(_TOO_MANY_ZEROS)) if 0 in data else data

@@ -9,6 +9,7 @@ from gateway.engine.parts import Part
 from gateway.engine.volume import Download
 from gateway.model.errors import Code, StepError
 from gateway.outbound.connection import Connection
+from gateway.workers.slicing import slices
 
 _BATCH_BYTES = 2**20
 
@@ -18,21 +19,27 @@ async def save_body(
 ) -> int:
     """Returns the size. Bytes cannot be edited safely, so an echoed secret fails the step, unwritten."""
     masker = redactor.stream() if redactor else None
+
+    def write(data: bytes) -> None:
+        if masker and masker.found:
+            raise StepError(Code.SECRET_IN_RESPONSE, "The body holds the credential, so it was not saved.")
+        download.write(data)
+
+    def store(batch: bytearray) -> None:
+        for piece in slices(batch):
+            write(masker.feed(piece) if masker else piece)
+
     await _in_thread(download.restart)
     batch, size = bytearray(), 0
     async for piece in decoded_pieces(connection, limit):
         size += len(piece)
-        batch += masker.feed(piece) if masker else piece
-        if masker and masker.found:
-            break
+        batch += piece
         if len(batch) >= _BATCH_BYTES:
-            await _in_thread(download.write, batch)
+            await _in_thread(store, batch)  # the search too, since a server can make it slow
             batch.clear()
+    await _in_thread(store, batch)
     if masker:
-        batch += masker.finish()
-        if masker.found:
-            raise StepError(Code.SECRET_IN_RESPONSE, "The body holds the credential, so it was not saved.")
-    await _in_thread(download.write, batch)
+        await _in_thread(write, masker.finish())
     return size
 
 

@@ -92,7 +92,7 @@ class Gateway:
         yield Reading("buffered_bytes_limit", "limits.max_buffered_bytes.", budget.limits.max_buffered_bytes)
         yield Reading("idle_connections", "Pooled connections to providers.", self.pool.idle_count)
         yield Reading("audit_backlog_bytes", "Audit records not yet written.", self._audit.backlog_bytes)
-        yield Reading("audit_dropped_total", "Records of 503s lost to a blocked log.", self._audit.dropped)
+        yield Reading("audit_dropped_total", "Refusals lost to a blocked log.", self._audit.dropped)
         yield Reading("state_reachable", "0 if the store failed when last used.", self.state.reachable)
         yield Reading(
             "rate_local_fallback", "1 while rates are kept by each pod.", self.state.rates.local_fallback

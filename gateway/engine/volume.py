@@ -101,7 +101,7 @@ class Download:
             self._file.truncate()
         self._digest = sha256()
 
-    def write(self, data: bytearray) -> None:
+    def write(self, data: bytes) -> None:
         with _failing_as("written"):
             self._file.write(data)
         self._digest.update(data)

@@ -7,6 +7,7 @@ from gateway.credentials.redaction import Redactor
 from gateway.engine.answer import Answer
 from gateway.engine.ranges import DIGESTS, Cut, Wanted, cut_of, short_part
 from gateway.outbound.framing import ResponseReader
+from gateway.workers.scrubbing import SEARCHED_ON_THE_LOOP
 
 type Fields = list[tuple[bytes, bytes]]
 
@@ -75,6 +76,9 @@ class Reply:
     def length_of(self, whole_body: bytes) -> int | None:
         """An answer to HEAD, and a 304, may declare the length of a body that they do not have."""
         return self.length if self._is_bodiless else len(whole_body)
+
+    def may_be_slow_to_edit(self, piece: bytes) -> bool:
+        return len(piece) > SEARCHED_ON_THE_LOOP and self._masker is not None and self._masker.suspects(piece)
 
     def edit(self, piece: bytes) -> bytes:
         return piece if self._masker is None else self._wanted_part(self._masker.feed(piece))

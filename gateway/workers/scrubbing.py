@@ -6,7 +6,7 @@ from gateway.content.reading import Scrubber
 from gateway.content.text import cut
 from gateway.workers.slicing import SLICE
 
-_SEARCHED_ON_THE_LOOP = 4 * 1024
+SEARCHED_ON_THE_LOOP = 4 * 1024
 
 
 async def scrub(data: bytes, scrubber: Scrubber | None) -> bytes:
@@ -37,7 +37,7 @@ async def _scrub_slice(data: bytes, scrubber: Scrubber) -> bytes:
     """Following up a suspicion can take a microsecond a byte, if the data is made for it."""
     if not scrubber.suspects(data):
         return data
-    if len(data) <= _SEARCHED_ON_THE_LOOP:
+    if len(data) <= SEARCHED_ON_THE_LOOP:
         return scrubber.scrub(data)
     return await asyncio.to_thread(scrubber.scrub, data)
 

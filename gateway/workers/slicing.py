@@ -11,8 +11,8 @@ from gateway.model.values import encode
 SLICE = 3 * 2**16  # a multiple of 3, so that slices in base64 join up
 
 
-def slices(data: bytes) -> Iterator[bytes]:
-    return (data[start : start + SLICE] for start in range(0, len(data), SLICE))
+def slices(data: bytes | bytearray) -> Iterator[bytes]:
+    return (bytes(data[start : start + SLICE]) for start in range(0, len(data), SLICE))
 
 
 async def to_utf8(body: bytes, charset: str, more: bool) -> bytes | None:
