@@ -81,6 +81,7 @@ def _conclude(visit: Visit, call: Call | None, result: Result) -> bytes:
         if (answer := call.answer) is not None:
             result.redacted |= answer.redacted
             record.status, record.response_bytes = answer.status, answer.size
+            answer.body = None  # so that the result can have its memory
     record.delivery, record.attempts, record.redacted = result.delivery, result.attempts, result.redacted
     record.duration_ms = result.duration_ms = elapsed_ms(visit.started)
     return encode(result)

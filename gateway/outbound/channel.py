@@ -17,8 +17,8 @@ import ssl
 import struct
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, Protocol, final
-from weakref import WeakKeyDictionary
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +29,6 @@ _TLS_RECORD = 16 * 2**10  # a read of this size leaves nothing inside OpenSSL, w
 _GATHERING_TURNS = 3
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # SO_LINGER, for no time at all
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-
-_outboxes: WeakKeyDictionary[asyncio.AbstractEventLoop, list["Channel"]] = WeakKeyDictionary()
 
 
 class Receiver(Protocol):
@@ -58,7 +56,7 @@ class Channel:
         else:
             self._take, self._give, self._read_size = sock.recv, sock.send, _PLAIN_READ
         self._loop = loop = asyncio.get_running_loop()
-        self._outbox = _outboxes.setdefault(loop, [])
+        self._outbox = _outbox_of(loop)
         self._pieces: list[bytes | memoryview] = []
         self._unread = 0
         self._is_paused = self._is_blocked = False
@@ -201,6 +199,11 @@ class Channel:
                     self._data_received(data)
         finally:
             self.abort(error)
+
+
+@lru_cache(maxsize=1)
+def _outbox_of(loop: asyncio.AbstractEventLoop) -> list[Channel]:
+    return []
 
 
 def _send_all(outbox: list[Channel], turns_left: int = _GATHERING_TURNS) -> None:
