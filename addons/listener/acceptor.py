@@ -20,9 +20,9 @@ class Acceptor:
 
     def __init__(self, host: str, port: int, welcome: Callable[[socket.socket], None]) -> None:
         is_dual = not host and socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET
+        self._family = socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET
         self._socket = socket.create_server(
-            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=is_dual
+            (host, port), family=self._family, backlog=_BACKLOG, dualstack_ipv6=is_dual
         )
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
@@ -44,12 +44,14 @@ class Acceptor:
     def _accept(self) -> None:
         for _ in range(_AT_ONCE):
             try:
-                sock, _address = self._socket.accept()
+                # Not accept(), which makes enums of the family and the type each time.
+                descriptor, _address = self._socket._accept()  # type: ignore[attr-defined]
             except (BlockingIOError, ConnectionAbortedError):
                 return
             except OSError as error:
                 self._rest(error)
                 return
+            sock = socket.socket(self._family, socket.SOCK_STREAM, 0, descriptor)
             sock.setblocking(False)
             self._welcome(sock)
 

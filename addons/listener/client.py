@@ -42,7 +42,7 @@ class Client:
         self._clients = clients
         self._reader = RequestReader()
         clients.add(self)
-        self._task = asyncio.create_task(self._serve())
+        self._task = asyncio.Task(self._serve(), loop=asyncio.get_running_loop(), eager_start=True)
 
     async def body(self, request: Incoming) -> AsyncIterator[bytes]:
         if not (request.complete or request.chunks) and b"expect" in request.headers:

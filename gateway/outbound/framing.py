@@ -8,15 +8,12 @@ llhttp does the parsing. What this module adds:
 - A byte beyond the response makes the connection unusable, so it can never become the next answer.
 """
 
-from itertools import repeat
-
 import httptools
 
 from gateway.model.errors import Code, StepError
 from gateway.model.http import Request
 
 EXPECTS_BODY = frozenset({"POST", "PUT", "PATCH"})  # RFC 9110, section 8.6
-_BLANKS = repeat(" \t")
 _FRAMING = frozenset({"content-length", "transfer-encoding"})
 _NO_BODY = frozenset({204, 304})
 
@@ -36,13 +33,11 @@ def request_head(request: Request, is_framed: bool = False) -> bytes:
 
 def header_map(fields: bytes, errors: str) -> dict[str, str]:
     """`ResponseReader.fields` by lower-case name, with repeats joined."""
-    lines = fields.decode("utf-8", errors).split("\n")
-    pairs = [*zip(map(str.lower, lines[::2]), map(str.strip, lines[1::2], _BLANKS), strict=False)]
-    headers = dict(pairs)
-    if len(headers) < len(pairs):
-        headers.clear()
-        for name, value in pairs:
-            headers[name] = f"{headers[name]}, {value}" if name in headers else value
+    headers: dict[str, str] = {}
+    lines = iter(fields.decode("utf-8", errors).split("\n") if fields else ())
+    for line in lines:
+        name, value = line.lower(), next(lines).strip(" \t")
+        headers[name] = f"{headers[name]}, {value}" if name in headers else value
     return headers
 
 

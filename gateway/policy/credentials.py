@@ -45,10 +45,7 @@ class CredentialSpec(Section, frozen=True, kw_only=True, tag_field="type"):
         """A kind's own rules."""
 
     def covers(self, origin: Origin) -> bool:
-        for pattern in self.origins:  # noqa: SIM110  (a generator would double the cost of each hop's check)
-            if pattern.matches(origin):
-                return True
-        return False
+        return any(pattern.matches(origin) for pattern in self.origins)
 
     def secret_refs(self) -> dict[str, SecretRef]:
         """Every secret that the credential needs, by its dotted field name."""

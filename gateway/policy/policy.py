@@ -1,5 +1,6 @@
 """A checked policy, ready to decide."""
 
+from functools import lru_cache, partial
 from pathlib import Path
 
 from gateway.model.url import Origin
@@ -25,11 +26,16 @@ class Policy:
         # Room for the largest body as base64 or escaped JSON, and for the step around it.
         largest_body = max((profile.max_request_bytes for profile in self.profiles.values()), default=0)
         self.max_step_bytes = min(largest_body * 3 // 2 + 2 * 2**20, file.limits.max_buffered_bytes)
+        self._may_use = lru_cache(maxsize=16_384)(partial(_may_use, file))
 
     def credential_for(self, credential_id: str, caller: str, origin: Origin | None) -> CredentialSpec | None:
         """The credential, if it exists, is the caller's, and may go to `origin` (None: not known yet)."""
         spec = self.file.credentials.get(credential_id)
-        holder = self.file.callers.get(caller)
-        if spec is None or (holder is not None and not holder.may_use(credential_id)):
-            return None
-        return spec if origin is None or spec.covers(origin) else None
+        return spec if spec is not None and self._may_use(credential_id, caller, origin) else None
+
+
+def _may_use(file: PolicyFile, credential_id: str, caller: str, origin: Origin | None) -> bool:
+    holder = file.callers.get(caller)
+    if holder is not None and not holder.may_use(credential_id):
+        return False
+    return origin is None or file.credentials[credential_id].covers(origin)
