@@ -50,20 +50,18 @@ def _line(contact: dict[str, object]) -> str:
     return ",".join(map(str, contact.values())) + "\r\n"
 
 
-def _json(size: int) -> bytes:
-    return f'[{_records(size, lambda contact: json.dumps(contact) + ",")}"{MARK}"]'.encode()
+def _json(size: int, write: Callable[[dict[str, object]], str] = json.dumps) -> bytes:
+    return f'[{_records(size, lambda contact: write(contact) + ",")}"{MARK}"]'.encode()
 
 
 def _prose(size: int) -> bytes:
     random = Random(0)
 
     def write(contact: dict[str, object]) -> str:
-        return (
-            json.dumps(contact | {"note": " ".join(random.sample(_WORDS, len(_WORDS)))}, ensure_ascii=False)
-            + ","
-        )
+        note = " ".join(random.sample(_WORDS, len(_WORDS)))
+        return json.dumps(contact | {"note": note}, ensure_ascii=False)
 
-    return f'[{_records(size, write)}"{MARK}"]'.encode()
+    return _json(size, write)
 
 
 def _form(size: int) -> bytes:

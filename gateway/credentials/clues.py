@@ -21,16 +21,19 @@ def holds_a_clue(data: bytes, anchors: frozenset[bytes]) -> bool:
 
 
 def holds_an_escaped_letter(data: bytes) -> bool:
-    return holds_a_clue(data, frozenset())
+    return any(_escape_finder()(window) for _, window in _windows(data))
 
 
 def clue_places(data: bytes, anchors: frozenset[bytes]) -> Iterator[int]:
     """Where clues start, window by window. One that overlaps another may be left out."""
+    for offset, window in _windows(data):
+        clues = _anchor_finder(anchors)(window) + _escape_finder()(window)
+        yield from sorted(offset + start for _, start, _ in clues)
+
+
+def _windows(data: bytes) -> Iterator[tuple[int, bytes]]:
     for offset in range(0, len(data), _WINDOW):
-        window = data[offset : offset + _WINDOW + _OVERLAP]
-        yield from sorted(
-            offset + start for _, start, _ in _anchor_finder(anchors)(window) + _escape_finder()(window)
-        )
+        yield offset, data[offset : offset + _WINDOW + _OVERLAP]
 
 
 @lru_cache(maxsize=_MOST_FINDERS)

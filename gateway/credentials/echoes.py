@@ -14,7 +14,7 @@ from gateway.credentials.spellings import AMBIGUOUS, END, ESCAPE_STARTS, longest
 type Span = tuple[int, int]
 
 _ALPHANUMERIC_RUN = re.compile(r"[A-Za-z0-9]+")
-_ANCHOR_LENGTH = 16
+_ANCHOR_LENGTH = 16  # must fit in the overlap of the windows that `clues` searches
 _URL_SAFE = str.maketrans("+/", "-_")
 _LOOKAHEAD = 6
 

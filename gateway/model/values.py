@@ -5,6 +5,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+NULL = Raw(b"null")
+
 
 def keep_digits(number: str) -> Raw:
     """msgspec's `float_hook`."""

@@ -4,14 +4,13 @@ from typing import Annotated, Any
 
 import msgspec
 
-from gateway.model.values import encode
+from gateway.model.values import NULL, encode
 from gateway.policy.profiles import Renaming
 from gateway.step.decoding import exact_value, members_of
 from gateway.step.faults import Faults
 
 _Whole = Annotated[int, msgspec.Meta(ge=-(2**53), le=2**53)]
 _decode_scalar = msgspec.json.Decoder(str | _Whole | float).decode
-_UNSET = (None, msgspec.Raw(b"null"))
 
 
 def translate(data: bytes, fields: dict[str, Renaming], faults: Faults) -> tuple[bytes, dict[str, Renaming]]:
@@ -20,11 +19,11 @@ def translate(data: bytes, fields: dict[str, Renaming], faults: Faults) -> tuple
     renamed = {}
     for name in [name for name in fields if name in members]:
         renaming, raw = fields[name], members.pop(name)
-        if raw in _UNSET:
+        if raw == NULL:
             continue
         parent, _, key = renaming.to.rpartition(".")
         holder = _object_in(members, parent, faults) if parent else members
-        if holder.get(key) not in _UNSET:
+        if holder.get(key) not in (None, NULL):
             faults.add(name, "conflict", f"This is another name for {renaming.to}. Give only one.")
         else:
             holder[key] = _converted(raw, renaming)

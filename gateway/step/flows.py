@@ -12,6 +12,7 @@ from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
 from gateway.model.errors import Fault, InvalidStepError
+from gateway.model.values import NULL
 from gateway.policy.policy import Policy
 from gateway.policy.profiles import profiles_by_action
 from gateway.step.decoding import (
@@ -91,7 +92,7 @@ class _Search:
         """`is_listed`: in a list of steps. `is_data`: in another step's settings, where any key may be."""
         node = _node(raw)
         if node is None:
-            if is_listed and bytes(raw) != b"null":
+            if is_listed and raw != NULL:
                 yield place, raw
         elif depth > MAX_FLOW_DEPTH:
             message = f"Outside its HTTP steps, a flow may nest {MAX_FLOW_DEPTH} deep at most."

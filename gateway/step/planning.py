@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from gateway.content.request import Body
 from gateway.model.errors import Fault, InvalidStepError, invalid
 from gateway.model.http import Headers
+from gateway.model.values import NULL
 from gateway.policy.credentials import CredentialSpec
 from gateway.policy.headers import Treatment, fold
 from gateway.policy.policy import Policy
@@ -30,7 +31,6 @@ from gateway.step.templates import Context, Unrendered
 _STEP = Decoder(Step, "")
 _PARAMETERS = Decoder(Parameters, "parameters")
 _URL_AND_HEADER_ALLOWANCE = 2**18
-_NULL = Raw(b"null")
 _NO_NAMES: frozenset[str] = frozenset()
 _SET_BY_GATEWAY = ("accept", "accept-encoding", "content-type", "user-agent")
 _DEPENDENT_FIELDS = {
@@ -75,9 +75,9 @@ class Planner:
         profile = select_profile(step, self._policy)
         data = bytes(step.parameters or step.config or b"")
         if step.parameters and step.config:
-            if _NULL not in (step.parameters, step.config):
+            if NULL not in (step.parameters, step.config):
                 raise invalid("config", "conflict", "This is another name for parameters. Give only one.")
-            data = bytes(step.config) if step.parameters == _NULL else data
+            data = bytes(step.config) if step.parameters == NULL else data
         if not data:
             raise invalid("parameters", "required", "This key is required.")
         if profile.fields:
