@@ -69,7 +69,7 @@ FIGURES = {
     "Nesting: ": ["steps.decode.MAX_NESTING", "policy.yaml_document.MAX_DEPTH", "steps.flows.MAX_FLOW_DEPTH"],
     "JSON values": ["steps.decode.MAX_VALUES"],
     "Characters in `url`": ["url.MAX_URL_LENGTH"],
-    "Characters in all `headers`": ["steps.headers.MAX_HEADER_CHARACTERS"],
+    "Characters in all `headers`": ["steps.draft.MAX_HEADER_CHARACTERS"],
     "Pairs": ["steps.draft.MAX_PAIRS", "steps.draft._MAX_NAME_CHARACTERS"],
     "Characters in an id": [*bounds("Step.step_id"), "steps.body._MAX_LABEL", "steps.planner._MAX_PATH"],
     "Characters in one text": ["steps.templates.MAX_TEMPLATED_CHARACTERS", "steps.templates._MAX_PIPES"],

@@ -71,7 +71,7 @@ class ConnectHandler(ProxyHandler):
         if SELECTOR in self.stream.head.by_name:
             message = f"The rule {route.hop.rule} is a tunnel, which takes no credential."
             raise StepError(Code.POLICY_DENIED, message)
-        context.bind(url.origin)
+        context.reservation.bind(url.origin)
         with limiter_for(context, route, None) as limiter, closing(limiter):
             context.scope.extend(STAGE_SECONDS)
             await limiter.wait_for_turn(STAGE_SECONDS)

@@ -13,7 +13,7 @@ Callers take turns, and work that still waits is dropped when its request is can
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from typing import Protocol
@@ -27,7 +27,7 @@ class Resources(Protocol):
     async def run_in_thread[*A, T](self, work: Callable[[*A], T], *arguments: *A) -> T:
         """Run CPU work in the caller's turn."""
 
-    async def reserve(self, size: int) -> None:
+    def reserve(self, size: int) -> Awaitable[None]:
         """Wait until the budget has `size` bytes, and count them until the request ends."""
 
     def unreserve(self, size: int) -> None:

@@ -26,6 +26,7 @@ type Headers = list[tuple[str, str]]
 
 TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # RFC 9110, section 5.6.2
 CONTROL_IN_VALUE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")  # RFC 9110, section 5.5
+CONTROL_CHARACTER = "A header's value cannot hold a line break, NUL or another control character."
 METHODS_WITH_BODY = frozenset({"POST", "PUT", "PATCH"})  # RFC 9110, section 8.6
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})  # RFC 9110, section 9.2.1
 USER_AGENT = f"stepguard/{__version__}"

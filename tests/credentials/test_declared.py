@@ -13,7 +13,7 @@ from stepguard.credentials.responses import evaluate
 from stepguard.errors import StepError
 from stepguard.messages import BufferedResponse
 from stepguard.policy.loading import PolicyError
-from tests.support.keyrings import FILE, SECRET, cause_of, credential_of, keyring_of, request_to
+from tests.support.keyrings import FILE, SECRET, apply, cause_of, credential_of, keyring_of, request_to
 
 CUSTOM = {"type": "custom", "secrets": {"it": FILE}}
 IT = "{{ secrets.it }}"
@@ -50,7 +50,7 @@ async def test_a_secret_stays_text_everywhere_in_a_login(tmp_path):
         body={"n": 1, "list": [{"deep": IT}]},
     )
     credential = credential_of(tmp_path, secret, **spec)
-    sent = await credential.apply(request_to(), server)
+    sent = await apply(credential, request_to(), server)
     (request,) = server
     headers = dict(request.headers)
     pair = headers["Authorization"].removeprefix("Basic ")
@@ -73,10 +73,10 @@ def test_a_secret_that_cannot_go_in_a_header_fails_before_any_request(tmp_path):
 async def test_only_a_request_with_the_current_token_evicts_it(tmp_path, place):
     server = Server()
     credential = credential_of(tmp_path, **login(), send={place: {"t": "{{ token }}"}})
-    first = await credential.apply(post(b'{"t": 1, "a": 2}'), server)
+    first = await apply(credential, post(b'{"t": 1, "a": 2}'), server)
     for _ in range(5):
         assert credential.rejected(first, "acme")
-        await credential.apply(post(b"{}"), server)
+        await apply(credential, post(b"{}"), server)
     assert len(server) == 2
     assert credential.redactor.redact_text("token-number-1 token-number-2") == "REDACTED REDACTED"
 
@@ -86,7 +86,7 @@ async def test_oauth_with_a_second_key_a_password_grant_and_json(tmp_path):
     params = {"grant_type": "password", "password": IT}
     more = {"params": params, "send": {"headers": {"X-Key": IT}}, "token_request_format": "json"}
     credential = credential_of(tmp_path, **CLIENT, secrets={"it": FILE}, **more)
-    sent = await credential.apply(request_to(), server)
+    sent = await apply(credential, request_to(), server)
     assert json.loads(server[0].body) == {"grant_type": "password", "password": SECRET, "client_id": "c"}
     assert dict(sent.headers) == {"Authorization": "Bearer token-number-1", "X-Key": SECRET}
     assert credential.redactor.contains(SECRET.encode())

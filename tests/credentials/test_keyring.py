@@ -10,6 +10,7 @@ from stepguard.watched import WatchedFiles
 from tests.support.keyrings import (
     FILE,
     SECRET,
+    apply,
     authorization,
     cause_of,
     credential_of,
@@ -88,7 +89,7 @@ def test_only_an_unchanged_credential_is_carried_over(tmp_path):
 )
 async def test_headers_replace_their_namesakes(tmp_path, spec, headers):
     credential, bare = credential_of(tmp_path, **spec), request_to(headers=[("X-KEY", "step's")])
-    assert (await credential.apply(bare, None)).headers == headers
+    assert (await apply(credential, bare)).headers == headers
     assert bare.headers == [("X-KEY", "step's")]
     assert credential.redactor.redact_text(SECRET) == "REDACTED"
     assert not credential.rejected(bare, "acme")
@@ -98,7 +99,7 @@ async def test_headers_replace_their_namesakes(tmp_path, spec, headers):
 async def test_a_plain_header_is_sent_and_not_redacted(tmp_path, account):
     credential = credential_of(tmp_path, type="headers", headers={"X-Account-Id": account, "X-Key": FILE})
     text = account if isinstance(account, str) else account["text"]
-    assert (await credential.apply(request_to(), None)).headers == [("X-Account-Id", text), ("X-Key", SECRET)]
+    assert (await apply(credential, request_to())).headers == [("X-Account-Id", text), ("X-Key", SECRET)]
     assert credential.redactor.redact_text(f"{text} {SECRET}") == f"{text} REDACTED"
 
 
@@ -135,9 +136,9 @@ async def test_basic_with_the_key_as_user_name(tmp_path):
 
 async def test_a_query_key_is_escaped_and_sent_once(tmp_path):
     credential = credential_of(tmp_path, "a+b&c", type="api_key", query="key", secret=FILE)
-    sent = await credential.apply(request_to("/x?flag&k%65y=theirs&a=%2f"), None)
+    sent = await apply(credential, request_to("/x?flag&k%65y=theirs&a=%2f"))
     assert sent.url.target == "/x?flag&a=%2f&key=a%2Bb%26c"
-    assert credential.query_pairs == [("key", "a+b&c")]
+    assert credential.placement.query == [("key", "a+b&c")]
 
 
 @pytest.mark.parametrize(
@@ -151,7 +152,7 @@ async def test_a_query_key_is_escaped_and_sent_once(tmp_path):
 )
 async def test_a_path_secret_goes_first(tmp_path, path, secret, target, expected):
     credential = credential_of(tmp_path, secret, type="path", path=path, secret=FILE)
-    assert (await credential.apply(request_to(target), None)).url.target == expected
+    assert (await apply(credential, request_to(target))).url.target == expected
 
 
 @pytest.mark.parametrize(
@@ -160,7 +161,7 @@ async def test_a_path_secret_goes_first(tmp_path, path, secret, target, expected
 async def test_no_path_climbs_out_of_a_path_secret(tmp_path, target):
     credential = credential_of(tmp_path, type="path", path="/bot{secret}", secret=FILE)
     with pytest.raises(StepError, match="Remove the segment"):
-        await credential.apply(request_to(target), None)
+        await apply(credential, request_to(target))
 
 
 @pytest.mark.parametrize("kind", [BEARER, {"type": "client_certificate"}])

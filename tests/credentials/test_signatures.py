@@ -7,7 +7,7 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 from standardwebhooks import Webhook
 
-from tests.support.keyrings import FILE, SECRET, cause_of, credential_of, keyring_of, request_to
+from tests.support.keyrings import FILE, SECRET, apply, cause_of, credential_of, keyring_of, request_to
 
 WEBHOOK_KEY = "whsec_" + b64encode(bytes(range(32))).decode()
 AWS = {"type": "aws_sigv4", "region": "eu-west-1", "access_key_id": "AKID", "secret_access_key": FILE}
@@ -48,7 +48,7 @@ async def test_sigv4_agrees_with_botocore_and_leaves_the_url_alone(tmp_path, ser
         ("User-Agent", "u"),
     ]
     credential = credential_of(tmp_path, **AWS, service=service)
-    sent = await credential.apply(request_to(target, headers, b"body", "PUT"), None)
+    sent = await apply(credential, request_to(target, headers, b"body", "PUT"))
     assert sent.url.target == target
     assert dict(sent.headers)["Authorization"] == botocore_signature(sent, service, path, params)
 
@@ -57,7 +57,7 @@ async def test_sigv4_with_a_session_token_and_a_large_body(tmp_path):
     (tmp_path / "session").write_text("session/token+1")
     credential = credential_of(tmp_path, **AWS, service="s3", session_token={"file": "session"})
     bare = request_to("/k", [("x-amz-date", "stale")], bytes(300_000), "PUT")
-    sent = await credential.apply(bare, None)
+    sent = await apply(credential, bare)
     assert dict(sent.headers)["Authorization"] == botocore_signature(sent, "s3", "/k", [], "session/token+1")
     assert ("X-Amz-Security-Token", "session/token+1") in sent.headers
     assert ("x-amz-date", "stale") not in sent.headers
@@ -69,8 +69,8 @@ async def test_a_webhook_verifies_under_either_secret_and_keeps_its_id(tmp_path)
     (tmp_path / "older").write_text(older)
     spec = {"type": "standard_webhooks", "secret": FILE, "previous_secret": {"file": "older"}}
     credential = credential_of(tmp_path, WEBHOOK_KEY, **spec)
-    sent = await credential.apply(
-        request_to("/", [("Webhook-Id", "msg_1")], '{"é": 1}'.encode(), "POST"), None
+    sent = await apply(
+        credential, request_to("/", [("Webhook-Id", "msg_1")], '{"é": 1}'.encode(), "POST"), None
     )
     for key in (WEBHOOK_KEY, older):
         assert Webhook(key).verify(sent.body, dict(sent.headers)) == {"é": 1}

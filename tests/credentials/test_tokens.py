@@ -16,6 +16,7 @@ from stepguard.messages import BufferedResponse
 from tests.support.keyrings import (
     FILE,
     SECRET,
+    apply,
     authorization,
     cause_of,
     credential_of,
@@ -141,7 +142,7 @@ async def test_a_failed_early_refresh_fails_no_step_and_is_not_hammered(tmp_path
 
 async def test_a_401_evicts_only_the_token_that_was_sent(tmp_path):
     endpoint, credential = Endpoint(), credential_of(tmp_path, **CLIENT)
-    sent = await credential.apply(request_to(), endpoint)
+    sent = await apply(credential, request_to(), endpoint)
     for _ in range(2):
         assert credential.rejected(sent, "acme")
         assert await authorization(credential, endpoint) == "Bearer token-number-2"
@@ -150,7 +151,7 @@ async def test_a_401_evicts_only_the_token_that_was_sent(tmp_path):
 
 async def evicts(credential, endpoint, caller, path):
     """Answers one request with 401, and checks that `rejected` tells the truth about the next try."""
-    sent = await credential.apply(request_to(path), endpoint)
+    sent = await apply(credential, request_to(path), endpoint)
     promised = credential.rejected(sent, caller)
     assert promised == (await authorization(credential, endpoint) != dict(sent.headers)["Authorization"])
     return promised

@@ -9,7 +9,8 @@ from tests.support.process import make_step
 from tests.support.world import TOKEN, World
 
 BEFORE_SENDING = [
-    "stepguard.runtime.gateway:Gateway.check_accepting",
+    "stepguard.runtime.deadlines:Watchdog.check_accepting",
+    "stepguard.telemetry.audit:AuditLog.check_writable",
     "stepguard.runtime.context:RequestContext.identify",
     "stepguard.runtime.budget:Budget.admit",
     "stepguard.steps.planner:Planner.plan",
@@ -18,7 +19,7 @@ BEFORE_SENDING = [
     "stepguard.policy.rules:Rulebook.judge",
     "stepguard.net.resolver:Resolver._query",
     "stepguard.net.guard:why_blocked",
-    "stepguard.credentials.credential:Credential.apply",
+    "stepguard.credentials.placement:Placement.put_on",
     "stepguard.http.client:ConnectionPool.take",
     "stepguard.net.tls:_advance_handshake",
 ]

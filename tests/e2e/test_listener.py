@@ -216,6 +216,6 @@ def test_out_of_descriptors_the_door_waits_quietly_and_recovers(world):
 
 
 def test_an_old_connection_ends_with_a_result(world):
-    gateway = world.gateway(prelude="import stepguard.runtime.gateway as g; g._MAX_CONNECTION_SECONDS = 0")
+    gateway = world.gateway(prelude="import stepguard.runtime.deadlines as d; d._MAX_CONNECTION_SECONDS = 0")
     status, headers, _ = gateway.request("POST", "/v1/steps", json.dumps(make_step(world.api.url)))
     assert (status, headers["Connection"]) == (200, "close")

@@ -12,15 +12,15 @@ import pytest
 import uvloop
 
 from stepguard.errors import Code, StepError
-from stepguard.http import client
-from stepguard.http.connection import Connection
-from stepguard.http.pool import ConnectionPool
+from stepguard.http.client import ConnectionPool
+from stepguard.http.connection import Connection, ResponseBody
 from stepguard.http.transport import TransportOptions
 from stepguard.messages import Request
 from stepguard.net.channel import Scheduler
 from stepguard.net.dial import Dialer
 from stepguard.net.guard import Guard, OwnEndpoints
 from stepguard.net.resolver import Resolver
+from stepguard.net.tls import TlsSettings, TrustStore
 from stepguard.patterns import HostPattern
 from stepguard.policy.network import Cidr, Nameserver, Network, PrivateException
 from stepguard.url import parse_url
@@ -36,6 +36,7 @@ class Port:
         self._guard = Guard(Network(private_exceptions=(opening,)), OwnEndpoints(), resolver)
         self.url = parse_url(f"https://{host}:{port}/")
         self.context = ssl.create_default_context(cafile=world.ca_file)
+        self.tls = TlsSettings(TrustStore(world.ca_file.read_text()))
 
     async def addresses(self):
         return await self._guard.check(self.url.origin, "acme")
@@ -43,7 +44,7 @@ class Port:
     async def send(self, body=b""):
         dialled = await Dialer().connect_tls(await self.addresses(), self.context)
         address = dialled.address
-        connection = Connection(dialled.sock, address.ip, (address.endpoint, self.context), Scheduler())
+        connection = Connection(dialled.sock, address.ip, (address.endpoint, self.tls), Scheduler())
         connection.send(Request("POST", self.url, [], body), TransportOptions(8192))
         return connection
 
@@ -55,7 +56,7 @@ class Port:
 
 
 def read(connection):
-    return client._Http1Body(connection, None, None).read()
+    return ResponseBody(connection, None, None).read()
 
 
 @pytest.fixture
@@ -177,7 +178,7 @@ async def test_the_pool_asks_the_kernel_whether_the_server_has_closed(world):
     addresses = await port.addresses()
     pool.release(await port.used())
     world.api.drop_connections()  # and the loop has no turn in which to notice
-    assert pool.take(addresses, port.context, 30) is None
+    assert pool.take(addresses, port.tls, 30) is None
     assert pool.idle_count == 0
 
 
@@ -187,16 +188,16 @@ async def test_a_write_gets_only_a_fresh_connection_and_leaves_the_others_for_re
     for connection in connections:
         pool.release(connection)
         connection.idle_since -= 2
-    assert pool.take(await port.addresses(), port.context, None) is None
-    assert pool.take(await port.addresses(), ssl.create_default_context(), 30) is None
-    assert pool.take(await port.addresses(), port.context, 30) is connections[1]
+    assert pool.take(await port.addresses(), port.tls, None) is None
+    assert pool.take(await port.addresses(), TlsSettings(TrustStore("")), 30) is None
+    assert pool.take(await port.addresses(), port.tls, 30) is connections[1]
     connections[1].abort()
     pool.close()
     assert pool.idle_count == 0
 
 
 async def test_idle_connections_are_swept(world, monkeypatch):
-    monkeypatch.setattr("stepguard.http.pool.MAX_IDLE_SECONDS", 0.06)
+    monkeypatch.setattr("stepguard.http.client.MAX_IDLE_SECONDS", 0.06)
     pool, connection = ConnectionPool(), await Port(world, world.api.port).used()
     pool.release(connection)
     assert pool.idle_count == 1

@@ -13,13 +13,13 @@ import pytest
 import trustme
 
 from stepguard.errors import Code, StepError
-from stepguard.http import idle, pool
+from stepguard.http import client, idle
 from stepguard.http.client import Http1Transport
 from stepguard.http.idle import IdleHistory
 from stepguard.http.transport import TransportOptions
 from stepguard.messages import ClientCertificate, Request
 from stepguard.net import sessions
-from stepguard.net.tls import TrustStore
+from stepguard.net.tls import TlsSettings, TrustStore
 from tests.http.test_connection import Port
 from tests.support.api import CLOSE, reply, server_context
 
@@ -63,7 +63,7 @@ class Writer:
 
     async def post(self, certificate=None, max_idle=None):
         request = Request("POST", self.port.url, [], b"x")
-        tls = await self.trust.load_context(certificate)
+        tls = TlsSettings(self.trust, certificate)
         addresses = await self.port.addresses()
         async with asyncio.timeout(10):
             raw = await self.transport.request(
@@ -86,7 +86,7 @@ class Writer:
 @pytest.fixture
 def quick_probes(monkeypatch):
     monkeypatch.setattr(idle, "_UNPROVEN_SECONDS", 0.01)
-    monkeypatch.setattr(pool, "FRESH_SECONDS", 0.01)
+    monkeypatch.setattr(client, "FRESH_SECONDS", 0.01)
 
 
 async def test_a_declared_timeout_is_used_at_once(world):

@@ -38,10 +38,12 @@ async def test_contexts_are_built_once_off_the_loop_and_the_default_one_does_not
     waiting = [asyncio.create_task(store.load_context(each)) for each in certificates * 10]
     await asyncio.sleep(0)
     waiting[0].cancel()
-    assert await store.load_context(None) is store.cached_context(None)
-    assert store.cached_context(certificates[0]) is None
+    assert await store.load_context(None) is await store.load_context(None)
+    assert not any(each.done() for each in waiting[1:])
     builds.gate.set()
-    assert set(await asyncio.gather(*waiting[1:])) == {store.cached_context(each) for each in certificates}
+    assert set(await asyncio.gather(*waiting[1:])) == {
+        await store.load_context(each) for each in certificates
+    }
     assert len(builds.threads) == 4
     assert threading.current_thread() not in builds.threads
 

@@ -12,7 +12,7 @@ from stepguard.policy.presets import preset_names
 from stepguard.policy.profiles import POLICIES
 from stepguard.policy.yaml_document import parse_yaml
 from stepguard.url import parse_url
-from tests.support.keyrings import FILE, SECRET, request_to
+from tests.support.keyrings import FILE, SECRET, apply, request_to
 from tests.support.process import write_policy
 
 STATE = {"url": "sqlite:///state.db", "key": FILE}
@@ -60,7 +60,7 @@ async def test_each_preset_gives_a_usable_connection(tmp_path, name):
     token_url, base_url = EXPECTED[name]
     assert spec.base_url == base_url
     if token_url is None:
-        sent = await build_credential("it", spec, secrets, TokenState()).apply(request_to(), None)
+        sent = await apply(build_credential("it", spec, secrets, TokenState()), request_to())
         assert sent.headers == [("Authorization", f"Bearer {SECRET}")]
         return
     request = spec.build(secrets).request()

@@ -41,7 +41,7 @@ def test_a_body_needs_a_method_where_the_default_is_get(profile, given):
     ],
 )
 def test_what_has_no_effect_is_listed(given, ignored):
-    assert plan(**given).ignored == ignored
+    assert plan(**given).ignored == (ignored or None)
 
 
 @pytest.mark.parametrize("profile", ["strict", "relay", "loopfour"])

@@ -59,7 +59,7 @@ def test_neither_plan_nor_planner_keeps_the_input():
     gc.collect()
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert made.step.label == planner.step.label == "s"
+    assert made.ids.label == planner.ids.label == "s"
     assert held < 2**20
 
 

@@ -50,8 +50,14 @@ def request_to(target="/", headers=(), body=b"", method="GET"):
     return Request(method, parse_url(f"{ORIGINS[0]}{target}"), list(headers), body)
 
 
+async def apply(credential, request, send=None):
+    """Put the credential on a request, as a hop does."""
+    await credential.fetch_token_if_due(send)
+    return await credential.sign(credential.placement.put_on(request, credential.spec.header_names))
+
+
 async def authorization(credential, send=None):
-    return dict((await credential.apply(request_to(), send)).headers)["Authorization"]
+    return dict((await apply(credential, request_to(), send)).headers)["Authorization"]
 
 
 @cache

@@ -19,7 +19,6 @@ from stepguard.credentials.tokens import Token, TokenCredential, TokenServerErro
 from stepguard.errors import Code, StepError, StoreError
 from stepguard.json_values import encode
 from stepguard.messages import Request, Send
-from stepguard.url import parse_url
 
 _FOR_EVER_SECONDS = 100 * 365 * 86_400
 _MAX_TOKEN_SECONDS = 86_400
@@ -209,7 +208,7 @@ class ConnectionTokens(RefreshCredential):
     async def renew(self, send: Send) -> None:
         """Use the refresh token now, unless another pod just has. Raises StepError."""
         self._evict()
-        await self.apply(Request("GET", parse_url(self.spec.route), []), send)  # which is never sent
+        await self.fetch_token_if_due(send)
 
     def _usable(self, tokens: StoredTokens) -> Token | None:
         if tokens.refresh_token:

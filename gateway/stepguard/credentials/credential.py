@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 from stepguard.content import Content
-from stepguard.credentials.placement import Hash, Pairs, Placement, without_headers
+from stepguard.credentials.placement import Hash, Placement, without_headers
 from stepguard.credentials.spec import CredentialSpec, Secrets
 from stepguard.errors import Code, StepError
 from stepguard.messages import ClientCertificate, Request, Send
@@ -25,8 +25,12 @@ class CallerRefusedError(StepError):
 
 
 class Credential:
-    """A credential that is ready to use. This class sends the same secret on every request."""
+    """A credential that is ready to use. This class sends the same secret on every request.
 
+    For each hop: `fetch_token_if_due`, then `placement.put_on`, then `sign`.
+    """
+
+    has_token = False  # whether its secret is a fetched token
     has_foreign_token_url = False  # a tenant or a connection chose it, so it must pass the rules
     stale_when: str | None = None  # true of a response, other than a 401, that refuses the token
     client_certificate: ClientCertificate | None = None
@@ -39,7 +43,7 @@ class Credential:
         self.secrets = secrets
         self.needs_body = spec.needs_body
         self.retired: Retired = {}
-        self._placement = placement
+        self.placement = placement
         if spec.client_certificate:
             from stepguard.credentials.keys import load_client_certificate
 
@@ -50,19 +54,16 @@ class Credential:
     def __repr__(self) -> str:
         return f"Credential({self.id})"
 
-    async def apply(self, request: Request, send: Send) -> Request:
-        """Return the request of one attempt or hop with the credential on it. `send` makes token requests."""
-        signer = self._placement.signer
-        placed = self._placement.put_on(request, self.spec.header_names)
-        if signer is None:
+    async def fetch_token_if_due(self, send: Send) -> None:
+        """Make sure that `placement` has a usable token. `send` makes token requests. Raises StepError."""
+
+    async def sign(self, placed: Request) -> Request:
+        """Add the signature to a request that has the rest of the credential on it."""
+        if (signer := self.placement.signer) is None:
             return placed
         signature = await signer.sign(placed, _digest_body)
         kept = without_headers(placed.headers, frozenset(name.lower() for name, _ in signature))
         return Request(placed.method, placed.url, kept + signature, placed.body)
-
-    @property
-    def query_pairs(self) -> Pairs:
-        return self._placement.query
 
     def rejected(self, sent: Request, caller: str) -> bool:
         """Note that `sent` got a 401 or a stale response. Return True if another try has another token."""
@@ -70,7 +71,7 @@ class Credential:
 
     def exposed(self) -> list[str]:
         """List the secrets in use that a response could echo. Private keys are never sent."""
-        return [*self._placement.exposed, *_short_secrets_as_sent(self._placement)]
+        return [*self.placement.exposed, *_short_secrets_as_sent(self.placement)]
 
     @cached_property
     def redactor(self) -> Redactor:

@@ -98,6 +98,7 @@ class CredentialSpec(Section, frozen=True, kw_only=True, tag_field="type", dict=
     secret_fields: ClassVar[tuple[str, ...]] = ()
     text_or_secret_fields: ClassVar[tuple[str, ...]] = ()
     id_header: ClassVar[str | None] = None  # takes the step's stable key, unless the step sets it
+    follows_redirects: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if not self.origins:

@@ -109,6 +109,8 @@ class EvictionLimit:
 class TokenCredential(Credential):
     """A credential that sends a fetched token."""
 
+    has_token = True
+
     def __init__(self, name: str, spec: CredentialSpec, secrets: Secrets, grant: Grant) -> None:
         # A secret that does not fit its place in `send` fails now, and not after a token request.
         blanks = dict.fromkeys(spec.template.variables() - secrets.keys(), _NO_TOKEN)
@@ -126,18 +128,17 @@ class TokenCredential(Credential):
         self._paused_until = 0.0
         self._evictions = EvictionLimit()
 
-    async def apply(self, request: Request, send: Send) -> Request:
+    async def fetch_token_if_due(self, send: Send) -> None:
         now = time.monotonic()
         if now >= self._refresh_at:
             if self._request is None or (self._request.done() and now >= self._paused_until):
                 self._request = asyncio.create_task(self._refresh(send))
             if now >= self._usable_until:
                 await self._wait_for(self._request, send)
-        return await super().apply(request, send)
 
     def rejected(self, sent: Request, caller: str) -> bool:
         now = time.monotonic()
-        if now < self._usable_until and not self._placement.is_on(sent):
+        if now < self._usable_until and not self.placement.is_on(sent):
             return True  # it has been replaced already
         if now < self._paused_until:
             return False
@@ -227,10 +228,10 @@ class TokenCredential(Credential):
     def _use(self, token: Token, asked_at: float) -> None:
         placement = self.spec.place_token(self.secrets, token.value)
         exposed = [*placement.exposed, *self._grant.exposed]
-        replaced = [secret for secret in self._placement.exposed if secret not in exposed]
+        replaced = [secret for secret in self.placement.exposed if secret not in exposed]
         self.retire(replaced, self._expires_at - time.monotonic())
         self._token = token.value
-        self._placement = msgspec.structs.replace(placement, exposed=exposed)
+        self.placement = msgspec.structs.replace(placement, exposed=exposed)
         self._pause_seconds = 0
         self._expires_at = asked_at + token.lifetime
         self._refresh_at = self._expires_at - min(token.lifetime / 4, 300)

@@ -1,4 +1,4 @@
-"""One HTTP/1.1 connection to a server."""
+"""One HTTP/1.1 connection to a server, and the body of the response that it carries."""
 
 import asyncio
 import select
@@ -9,11 +9,12 @@ from collections.abc import Callable
 from stepguard.content import Content
 from stepguard.errors import Code, StepError
 from stepguard.http.response_parser import ResponseParser
-from stepguard.http.transport import TransportOptions, Upload
+from stepguard.http.transport import Progress, TransportOptions, Upload
 from stepguard.messages import METHODS_WITH_BODY, Request
 from stepguard.net.channel import Channel, Scheduler
+from stepguard.net.tls import TlsSettings
 
-type PoolKey = tuple[str, ssl.SSLContext]  # name, port and address; roots and client certificate
+type PoolKey = tuple[str, TlsSettings]  # the text has the name, port and address
 
 
 def request_head(request: Request, length: int | None) -> bytes:
@@ -144,6 +145,47 @@ class Connection:
     def _fail(self, error: Exception) -> None:
         self._error = _copy_of(error)
         self.abort()
+
+
+class ResponseBody:
+    """Reads one response's body. If `progress` is given, the body ends only once the request has left."""
+
+    def __init__(
+        self, connection: Connection, finish: Callable[[Connection], None], progress: Progress | None
+    ) -> None:
+        self._connection = connection
+        self._finish = finish
+        self._progress = progress
+
+    @property
+    def was_ended_by_close(self) -> bool:
+        return self._connection.parser.was_ended_by_close
+
+    async def read(self) -> bytes:
+        connection = self._connection
+        parser = connection.parser
+        while True:
+            if self._progress is not None and not connection.is_sending:
+                self._progress.on_answered(parser.status)
+                self._progress = None
+            if parser.chunks or (parser.complete and self._progress is None):
+                data = b"".join(parser.chunks)
+                parser.chunks.clear()
+                connection.channel.resume_reading()
+                return data
+            await connection.wait_for_data()
+
+    async def write(self, data: bytes) -> None:
+        self._connection.channel.write(data)
+        await self._connection.channel.drain()
+
+    async def flush(self) -> None:
+        all_sent = asyncio.Event()
+        self._connection.channel.after_sending(all_sent.set)
+        await all_sent.wait()
+
+    def close(self) -> None:
+        self._finish(self._connection)
 
 
 def _copy_of(error: Exception) -> Exception:

@@ -1,6 +1,5 @@
 """What the gateway needs of an HTTP client. `client` provides it for HTTP/1.1."""
 
-import ssl
 from collections.abc import AsyncIterator
 from typing import Protocol
 
@@ -9,6 +8,7 @@ from msgspec import Struct
 from stepguard.errors import StepError
 from stepguard.messages import Request
 from stepguard.net.guard import Addresses
+from stepguard.net.tls import TlsSettings
 
 
 class Upload(Struct, frozen=True):
@@ -32,6 +32,9 @@ class Progress(Protocol):
 
     def on_sending(self, address: str) -> None:
         """Called before the first byte leaves."""
+
+    def on_redial(self, error: StepError) -> None:
+        """Called if a kept connection ended with no response, before the request is sent on a new one."""
 
     def on_answered(self, status: int) -> None:
         """Called once the server has given its final status, and has all of the request that it wants."""
@@ -70,10 +73,6 @@ class RawResponse(Struct, gc=False):
         return f"RawResponse({self.status})"
 
 
-class StaleConnectionError(StepError):
-    """A kept connection ended with no response. The server may have closed it just as the request left."""
-
-
 class Transport(Protocol):
     """Carries one request to one of the checked addresses."""
 
@@ -81,7 +80,7 @@ class Transport(Protocol):
         self,
         request: Request,
         addresses: Addresses,
-        tls: ssl.SSLContext,
+        tls: TlsSettings,
         max_idle_seconds: float | None,
         options: TransportOptions,
         progress: Progress,
@@ -89,4 +88,5 @@ class Transport(Protocol):
         """Send on a connection that has been idle for less than `max_idle_seconds`, and wait for the head.
 
         None is for a request that cannot be repeated: only what the server is known to tolerate will do.
+        Any other is sent once more, on a new connection, if a kept one ends with no response.
         """

@@ -180,13 +180,13 @@ class Channel:
         received = 0
         try:
             while data := self._read(self._read_size):
-                received += len(data)
-                self._unread += len(data)
-                expects_more = self._data_received(data)
-                has_enough = self._unread > _MAX_UNREAD_BYTES or received > _MAX_UNREAD_BYTES
-                if self.is_closed or not (expects_more or has_enough):
+                size = len(data)
+                self._unread += size
+                if (not self._data_received(data) and self._unread <= _MAX_UNREAD_BYTES) or self.is_closed:
                     return
-                if not self._scheduler.may_read_more(len(data)) or has_enough:
+                received += size
+                has_time = self._scheduler.may_read_more(size)
+                if not has_time or received > _MAX_UNREAD_BYTES or self._unread > _MAX_UNREAD_BYTES:
                     self._pause_reading()
                     return
         except _WOULD_BLOCK as blocked:
@@ -218,12 +218,13 @@ class Channel:
         pieces = self._pieces
         try:
             while pieces:
-                sent = self._write(pieces[0])
+                piece = pieces[0]
+                sent = self._write(piece)
                 self.unsent -= sent
-                if sent == len(pieces[0]):
+                if sent == len(piece):
                     del pieces[0]
                 else:
-                    pieces[0] = memoryview(pieces[0])[sent:]
+                    pieces[0] = memoryview(piece)[sent:]
         except _WOULD_BLOCK as blocked:
             self._is_renegotiating = isinstance(blocked, ssl.SSLWantReadError)
             self._set_blocked(not self._is_renegotiating)

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import certifi
+from msgspec import Struct
 
 from stepguard.errors import Code, StepError
 from stepguard.executors import FairThreads
@@ -60,17 +61,11 @@ class TrustStore:
         self._loading: dict[ClientCertificate | None, asyncio.Task[ssl.SSLContext]] = {}
         self._certificate_thread = ThreadPoolExecutor(1, "tls")
 
-    def cached_context(self, certificate: ClientCertificate | None) -> ssl.SSLContext | None:
-        """Return the context if it is loaded."""
-        context = self._contexts.get(certificate)
-        if context is not None:
-            self._contexts.move_to_end(certificate)
-        return context
-
     async def load_context(self, certificate: ClientCertificate | None) -> ssl.SSLContext:
         """Return the context, building it once and in a thread if need be. Raises StepError."""
-        if context := self.cached_context(certificate):
-            return context
+        if certificate in self._contexts:
+            self._contexts.move_to_end(certificate)
+            return self._contexts[certificate]
         if certificate not in self._loading:
             self._loading[certificate] = asyncio.create_task(self._load(certificate))
         return await asyncio.shield(self._loading[certificate])
@@ -106,6 +101,13 @@ class TrustStore:
         for root in self.extra_roots_pem.split(ssl.PEM_HEADER)[1:]:
             context.load_verify_locations(cadata=ssl.PEM_HEADER + root)
         return context
+
+
+class TlsSettings(Struct, frozen=True, gc=False):
+    """The roots that a connection trusts and the certificate that it shows. Only equal ones share it."""
+
+    trust: TrustStore
+    certificate: ClientCertificate | None = None
 
 
 def _load_client_certificate(context: ssl.SSLContext, certificate: ClientCertificate) -> None:

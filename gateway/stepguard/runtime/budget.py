@@ -7,6 +7,7 @@ others, and one origin a quarter, with nothing to configure. A gateway's only ca
 import asyncio
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from math import inf
 from pathlib import Path
 
 import psutil
@@ -71,10 +72,10 @@ class Quota:
     def allows(self, holders: list[_Holder], amount: int) -> bool:
         """Whether `amount` is free, and none of `holders` has its share already."""
         free = self.limit - self.used
-        return amount <= free and all(
-            self.held.get(holder, 0) < (free if isinstance(holder, str) else free * _ORIGIN_FACTOR)
-            for holder in holders
-        )
+        for holder in holders:
+            if self.held.get(holder, 0) >= (free if isinstance(holder, str) else free * _ORIGIN_FACTOR):
+                return False
+        return amount <= free
 
     def add(self, holders: list[_Holder], amount: int) -> None:
         """Count `amount`, which may be negative, for each of `holders`."""
@@ -93,6 +94,8 @@ class Budget:
         self.stalled = Quota()
         self.overflowing: list[Reservation] = []
         self.waiters: list[asyncio.Future[None]] = []
+        # For the gateway's own requests, which must never wait for room, and for one that is not admitted.
+        self.unlimited = Reservation(self, [], inf)
         self._available_bytes = available_memory()
         self.follow(policy)
 
@@ -132,6 +135,11 @@ class Budget:
         requests.add(holders, 1)
         return Reservation(self, holders)
 
+    def wait_for_bytes(self) -> asyncio.Future[None]:
+        """Wait until some request returns bytes."""
+        self.waiters.append(asyncio.get_running_loop().create_future())
+        return self.waiters[-1]
+
     def wake_waiters(self) -> None:
         """Let each request that waits for bytes look again."""
         for waiter in self.waiters:
@@ -140,7 +148,7 @@ class Budget:
         self.waiters.clear()
 
 
-class Reservation:
+class Reservation(Struct, eq=False, gc=False):
     """One request's part of the budget.
 
     Half-read responses could fill the budget and then wait for each other. So a request that finds no room
@@ -148,12 +156,12 @@ class Reservation:
     each origin if there is only one caller.
     """
 
-    def __init__(self, budget: Budget, holders: list[_Holder]) -> None:
-        self._budget = budget
-        self._holders = holders
-        self._bytes = 0
-        self._uncounted_bytes = 0
-        self.overflow_bytes = 0
+    _budget: Budget
+    _holders: list[_Holder]
+    _max_uncounted: float = _UNCOUNTED_BYTES
+    _bytes: int = 0
+    _uncounted_bytes: int = 0
+    overflow_bytes: int = 0
 
     @property
     def size(self) -> int:
@@ -180,34 +188,37 @@ class Reservation:
 
     def take(self, size: int) -> None:
         """Count bytes of a request, or raise a 503."""
-        if self._uncounted_bytes + size <= _UNCOUNTED_BYTES:
+        if self._uncounted_bytes + size <= self._max_uncounted:
             self._uncounted_bytes += size
         elif self._budget.bytes.allows(self._holders, size):
             self._count(size)
         else:
             raise self._buffer_full("The body buffer, or this caller's share of it,")
 
-    async def reserve(self, size: int) -> None:
-        """Count bytes of a response. This waits, because the request has been carried out."""
-        budget = self._budget
-        if self._uncounted_bytes + size <= 2 * _UNCOUNTED_BYTES:
+    def try_reserve(self, size: int) -> bool:
+        """Count bytes of a response if there is room for them now, and say whether there was."""
+        if self._uncounted_bytes + size <= 2 * self._max_uncounted:
             self._uncounted_bytes += size
-            return
-        while not self.overflow_bytes:
-            if budget.bytes.allows(self._holders, size):
-                self._count(size)
-                return
-            if self._may_overflow():
-                budget.overflowing.append(self)
-                break
+        elif self.overflow_bytes:
+            self.overflow_bytes += size
+        elif self._budget.bytes.allows(self._holders, size):
+            self._count(size)
+        elif self._may_overflow():
+            self._budget.overflowing.append(self)
+            self.overflow_bytes = size
+        else:
+            return False
+        return True
+
+    async def reserve(self, size: int) -> None:
+        """Count bytes of a response. This waits for room, because the request has been carried out."""
+        while not self.try_reserve(size):
             with self.stall():
-                budget.waiters.append(asyncio.get_running_loop().create_future())
-                await budget.waiters[-1]
-        self.overflow_bytes += size
+                await self._budget.wait_for_bytes()
 
     def resize(self, size: int) -> None:
         """Hold exactly `size` bytes from now on. Never waits: they are in memory already."""
-        if size <= _UNCOUNTED_BYTES and not (self._bytes or self.overflow_bytes):
+        if size <= self._max_uncounted and not (self._bytes or self.overflow_bytes):
             self._uncounted_bytes = size
         elif (change := size - self.size) <= 0:
             self.unreserve(-change)
@@ -230,7 +241,7 @@ class Reservation:
                 budget.overflowing.remove(self)
         if counted:
             self._count(-counted)
-        if overflow or counted:
+        if budget.waiters and (overflow or counted):
             budget.wake_waiters()
 
     @contextmanager
@@ -245,6 +256,10 @@ class Reservation:
             yield
         finally:
             stalled.add(self._holders, -1)
+
+    def part(self) -> "Reservation":
+        """Make a reservation that reserves from this one, and knows how much of that is its own."""
+        return _Part(self._budget, self._holders, whole=self)
 
     def release(self) -> None:
         """Return everything. Call it once."""
@@ -264,6 +279,19 @@ class Reservation:
     def _may_overflow(self) -> bool:
         taken = [each._holders[:1] for each in self._budget.overflowing]
         return len(taken) < _OVERFLOW_SLOTS and self._holders[:1] not in taken
+
+
+class _Part(Reservation, kw_only=True):
+    whole: Reservation
+
+    def try_reserve(self, size: int) -> bool:
+        if is_reserved := self.whole.try_reserve(size):
+            self._bytes += size
+        return is_reserved
+
+    def unreserve(self, size: int) -> None:
+        self.whole.unreserve(size)
+        self._bytes -= size
 
 
 def _overloaded(cause: str) -> ProblemError:

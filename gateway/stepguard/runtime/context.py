@@ -2,16 +2,17 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from stepguard.credentials.credential import Credential, unavailable
 from stepguard.credentials.spec import CredentialSpec
 from stepguard.errors import Code, Delivery, InvalidStepError, ProblemError, StepError
 from stepguard.policy.schema import ANONYMOUS
-from stepguard.runtime.budget import Reservation
 from stepguard.runtime.deadlines import CancelScope
 from stepguard.runtime.gateway import Gateway
 from stepguard.runtime.snapshot import Snapshot
@@ -42,7 +43,7 @@ class RequestContext:
         self.delivery = DeliveryLog()
         self.caller = ANONYMOUS
         self.credentials = CredentialLookup(gateway, self.snapshot, ANONYMOUS)
-        self.reservation: Reservation | None = None
+        self.reservation = gateway.budget.unlimited  # until `admit`
         self._traceparent = traceparent
 
     def for_same_caller(self, door: str) -> "RequestContext":
@@ -73,8 +74,10 @@ class RequestContext:
     def admit(self, connection_opened: float = inf) -> None:
         """Take the request on, or raise a 503."""
         self.record.caller = self.caller
-        self.gateway.check_accepting(connection_opened)
-        self.reservation = self.gateway.budget.admit(self.caller)
+        gateway = self.gateway
+        gateway.watchdog.check_accepting(connection_opened)
+        gateway.audit.check_writable()
+        self.reservation = gateway.budget.admit(self.caller)
 
     def set_target(self, method: str, url: Url, credential_id: str | None) -> None:
         """Record what the request asks for. A path is logged only with the credential redacted from it."""
@@ -82,7 +85,7 @@ class RequestContext:
         record.method = method
         record.origin = url.origin.text
         record.credential = credential_id
-        if credential_id is not None:
+        if credential_id is not None and self.gateway.connections is not None:
             record.provider = self.credentials.provider(credential_id)
         if url.query:
             record.query_names = names_with_values(url.query)
@@ -92,39 +95,13 @@ class RequestContext:
                 with suppress(StepError):
                     record.path = self.credentials.credential(credential_id).redactor.redact_text(url.path)
 
-    def bind(self, origin: Origin) -> None:
-        """Count the request in the share of its origin, or raise a 503."""
-        if self.reservation is not None:
-            self.reservation.bind(origin)
-
-    @property
-    def reserved_bytes(self) -> int:
-        return 0 if self.reservation is None else self.reservation.size
-
-    def take(self, size: int) -> None:
-        """Count bytes of the request in the budget, or raise a 503."""
-        if self.reservation is not None:
-            self.reservation.take(size)
-
-    async def reserve(self, size: int) -> None:
+    def reserve(self, size: int) -> Awaitable[None]:
         """Wait until the budget has `size` bytes, and count them until the request ends."""
-        if self.reservation is not None:
-            await self.reservation.reserve(size)
+        return self.reservation.reserve(size)
 
     def unreserve(self, size: int) -> None:
         """Return reserved bytes that are no longer held."""
-        if self.reservation is not None:
-            self.reservation.unreserve(size)
-
-    def hold_only(self, size: int) -> None:
-        """Count `size` bytes in place of all that was counted so far. They are in memory already."""
-        if self.reservation is not None:
-            self.reservation.resize(size)
-
-    async def stall(self, slow_peer: Awaitable[None]) -> None:
-        """Wait for a peer to take what was written. Raises if too many streams wait like this."""
-        with nullcontext() if self.reservation is None else self.reservation.stall():
-            await slow_peer
+        self.reservation.unreserve(size)
 
     async def run_in_thread[*A, T](self, work: Callable[[*A], T], *arguments: *A) -> T:
         """Run CPU work in the caller's turn."""
@@ -167,26 +144,24 @@ class RequestContext:
 
     def release(self) -> None:
         """Return the request's part of the budget."""
-        if self.reservation is not None:
+        unlimited = self.gateway.budget.unlimited
+        if self.reservation is not unlimited:
             self.reservation.release()
-            self.reservation = None
+            self.reservation = unlimited
 
 
-class CredentialLookup:
+class CredentialLookup(Struct, eq=False, gc=False):
     """One request's view of its caller's credentials.
 
     Planning cannot wait for the store. So `spec` finds only what is in memory, and notes what is not.
     If `load_missing` then finds any of that, plan again.
     """
 
-    __slots__ = ("_caller", "_connections", "_gateway", "_refused", "_snapshot")
-
-    def __init__(self, gateway: Gateway, snapshot: Snapshot, caller: str) -> None:
-        self._gateway = gateway
-        self._snapshot = snapshot
-        self._caller = caller
-        self._connections: dict[str, Connection | None] = {}  # those asked for; None if not in memory
-        self._refused: tuple[str, Origin | None] | None = None  # the latest that `spec` did not give
+    _gateway: Gateway
+    _snapshot: Snapshot
+    _caller: str
+    _connections: "dict[str, Connection | None]" = {}  # those asked for; None if not in memory
+    _refused: tuple[str, Origin | None] | None = None  # the latest that `spec` did not give
 
     def spec(self, name: str, origin: Origin | None) -> CredentialSpec | None:
         """Give the spec if the caller may use `name` at `origin` (None: not known). Safe in any thread."""

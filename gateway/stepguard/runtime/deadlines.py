@@ -8,24 +8,36 @@ from math import inf
 from time import monotonic
 from types import TracebackType
 
-from stepguard.errors import Code, StepError
+from stepguard.errors import Code, ProblemError, StepError
 
+_MAX_CONNECTION_SECONDS = 300  # so that clients also reach the pods that were added since
 _MIN_SCAN_GAP_SECONDS = 0.01  # so that many near deadlines do not cost a scan each
 _MAX_TIMEOUTS_A_SCAN = 24  # so that thousands at once do not stall the loop
 
 
 class Watchdog:
-    """Watches the deadlines of all cancel scopes."""
+    """Watches the deadlines of all cancel scopes, and knows how far a shutdown has got."""
 
     def __init__(self) -> None:
         self.is_draining = False
         self.has_stopped_all = False
         self.watched: set[CancelScope] = set()
+        self._drain_started = inf
         self._next_scan = inf
         self._timer: asyncio.TimerHandle | None = None
 
+    def check_accepting(self, connection_opened: float = inf) -> None:
+        """Raise a 503 if the gateway is shutting down. A drain still serves older connections."""
+        if connection_opened > self._drain_started or self.has_stopped_all:
+            raise ProblemError(503, Code.SHUTTING_DOWN, "The gateway is shutting down. Retry on another one.")
+
+    def keeps_connection(self, opened: float) -> bool:
+        """Whether a client's connection stays open after the response that is being written."""
+        return not self.is_draining and monotonic() - opened < _MAX_CONNECTION_SECONDS
+
     def drain(self) -> None:
         """Start no retry from now on."""
+        self._drain_started = monotonic()
         self.is_draining = True
         for scope in list(self.watched):
             scope.wake()

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from math import inf
 from time import monotonic, time
 from typing import TYPE_CHECKING
 
@@ -11,7 +10,7 @@ from msgspec import Struct
 
 from stepguard import __version__
 from stepguard.credentials.keyring import Keyring
-from stepguard.errors import Code, ProblemError
+from stepguard.errors import ProblemError
 from stepguard.executors import FairThreads
 from stepguard.http.client import Http1Transport
 from stepguard.net.onward import warn_of_ignored_variables
@@ -32,7 +31,6 @@ if TYPE_CHECKING:
 _GRACE_SECONDS = 2  # for cancelled steps to answer
 _DRAIN_POLL_SECONDS = 0.02
 _KEPT_CONNECTION_SECONDS = 5  # a drain waits this long for a kept connection's next request
-_MAX_CONNECTION_SECONDS = 300  # so that clients also reach the pods that were added since
 _CPU_THREADS = 2  # they share the interpreter with the loop, so each one more would slow it
 _DISK_THREADS = 8
 
@@ -51,9 +49,8 @@ class Gateway:
     def __init__(self, setup: Setup, audit: AuditLog) -> None:
         snapshot = load_snapshot(setup, WatchedFiles())
         warn_of_ignored_variables()
-        self._audit = audit
+        self.audit = audit
         self._started_at = time()
-        self._drain_started = inf
         self._unknown_operations: int | None = None
         self.state = open_state(setup.policy_path, snapshot.policy)
         self.budget = Budget(snapshot.policy.file)
@@ -77,22 +74,12 @@ class Gateway:
 
         return RuleLimits()
 
-    def keeps_connection(self, opened: float) -> bool:
-        """Whether a client's connection stays open after the response that is being written."""
-        return not self.watchdog.is_draining and monotonic() - opened < _MAX_CONNECTION_SECONDS
-
-    def check_accepting(self, connection_opened: float = inf) -> None:
-        """Raise a 503 if the gateway takes no new request. A drain still serves older connections."""
-        if connection_opened > self._drain_started or self.watchdog.has_stopped_all:
-            raise ProblemError(503, Code.SHUTTING_DOWN, "The gateway is shutting down. Retry on another one.")
-        if self._audit.is_blocked:
-            raise ProblemError(503, Code.OVERLOADED, "The audit log is not being read. Retry later.")
-
     def check_ready(self) -> None:
         """Raise a 503 until the store, Vault and the cluster's keys have each worked once."""
         if waiting_for := self.state.waiting_for or self.snapshot.keyring.waiting_for:
             raise ProblemError(503, "starting", f"The gateway is waiting for {waiting_for}.")
-        self.check_accepting()
+        self.watchdog.check_accepting()
+        self.audit.check_writable()
 
     async def metrics(self) -> bytes:
         """Give the metrics in Prometheus' text format."""
@@ -101,7 +88,6 @@ class Gateway:
 
     async def drain(self, was_used_since: Callable[[float], bool]) -> None:
         """Wait for running requests and busy connections to end. Cancel what outlasts `drain_seconds`."""
-        self._drain_started = monotonic()
         self.watchdog.drain()
         await _wait_while(
             lambda: self.budget.requests.used or was_used_since(monotonic() - _KEPT_CONNECTION_SECONDS),
@@ -155,8 +141,8 @@ class Gateway:
             "confirmed_writes_total", "Unknown writes that confirm found.", self.long_steps.confirmed_writes
         )
         yield Measurement("idle_connections", "Pooled connections.", self.transport.pool.idle_count)
-        yield Measurement("audit_backlog_bytes", "Audit records not yet written.", self._audit.backlog_bytes)
-        yield Measurement("audit_dropped_total", "Refusals lost to a blocked log.", self._audit.dropped)
+        yield Measurement("audit_backlog_bytes", "Audit records not yet written.", self.audit.backlog_bytes)
+        yield Measurement("audit_dropped_total", "Refusals lost to a blocked log.", self.audit.dropped)
         yield Measurement("state_reachable", "0 if the store failed when last used.", self.state.reachable)
         yield Measurement(
             "rate_local_fallback", "1 while each pod keeps rates.", self.state.rates.local_fallback

@@ -56,7 +56,7 @@ async def manage(context: RequestContext, client: ServerConnection, request: Ser
         raise ProblemError(
             404, "no_providers", "This gateway has no connections. Add providers to its policy."
         )
-    data = await client.read_body(request, MAX_BODY_BYTES, context.take)
+    data = await client.read_body(request, MAX_BODY_BYTES, context.reservation.take)
     connections.calls[action] += 1
     try:
         with store_problems():

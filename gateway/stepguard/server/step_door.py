@@ -17,9 +17,9 @@ from stepguard.steps.result_parts import LARGE_BYTES, encode_in_parts
 from stepguard.steps.run import plan_step, run_step, validate
 from stepguard.telemetry.audit import OK
 
-_VALIDATE = b"/v1/validate"
+_STEPS = b"/v1/steps"
 _PREVIEW = b"/v1/preview"
-_DOORS = {b"/v1/steps": "steps", argo.PATH: "steps", _VALIDATE: "validate", _PREVIEW: "preview"}
+_DOORS = {_STEPS: "steps", argo.PATH: "steps", b"/v1/validate": "validate", _PREVIEW: "preview"}
 _CALLERS = b"/v1/callers/"
 _LARGER_STEPS = "The largest max_request_bytes of any profile sets it, up to limits.max_buffered_bytes."
 _PROVIDERS_POLL_SECONDS = 5
@@ -60,7 +60,7 @@ class StepDoor:
                     response = await _respond(context, client, request)
             except Exception as error:
                 response = context.as_problem(error)
-            request.keep_alive &= self._gateway.keeps_connection(client.opened)
+            request.keep_alive &= self._gateway.watchdog.keeps_connection(client.opened)
             if isinstance(response, ProblemError):
                 if response.status == 401:
                     context.record.client_address = client.channel.peer_address
@@ -70,8 +70,9 @@ class StepDoor:
                 if path == argo.PATH:  # its steps have records of their own
                     return
             context.audit()
-            if client.channel.is_full:
-                await client.drain()  # a result counts in the budget until it is read
+            if client.channel.is_full:  # a result counts in the budget until it is read
+                context.reservation.resize(client.channel.unsent)
+                await client.drain()
         finally:
             context.release()
 
@@ -116,27 +117,22 @@ async def _respond(
         await context.identify(request.bearer_token())
     context.admit(client.opened)
     limit = min(context.snapshot.policy.max_step_bytes, context.gateway.budget.bytes.limit)
-    data = await client.read_body(request, limit, context.take, _LARGER_STEPS)
+    data = await client.read_body(request, limit, context.reservation.take, _LARGER_STEPS)
     client.on_disconnect(context.scope.on_caller_left)
-    if request.path == _VALIDATE:
-        validity = await validate(context, data)
-        context.record.outcome = OK
-        body = encode(validity)
-    elif request.path == _PREVIEW:
+    if request.path != _STEPS:
+        return await _check_only(context, request.path, data)
+    plan = await plan_step(context, data)
+    del data  # a step may wait for hours
+    wants_progress = b"stepguard-progress" in request.headers
+    result = await run_step(context, plan, partial(client.send_progress, request) if wants_progress else None)
+    return encode_in_parts(result) if (context.record.response_bytes or 0) > LARGE_BYTES else encode(result)
+
+
+async def _check_only(context: RequestContext, path: bytes, data: bytes) -> bytes:
+    if path == _PREVIEW:
         from stepguard.steps.preview import preview
 
-        body = encode(await preview(context, await plan_step(context, data)))
-    else:
-        plan = await plan_step(context, data)
-        del data  # a step may wait for hours
-        if b"stepguard-progress" in request.headers:
-            result = await run_step(context, plan, partial(client.send_progress, request))
-        else:
-            result = await run_step(context, plan)
-        if (context.record.response_bytes or 0) > LARGE_BYTES:
-            parts = encode_in_parts(result)
-            context.hold_only(sum(map(len, parts)))
-            return parts
-        body = encode(result)
-    context.hold_only(len(body))
-    return body
+        return encode(await preview(context, await plan_step(context, data)))
+    validity = await validate(context, data)
+    context.record.outcome = OK
+    return encode(validity)

@@ -11,9 +11,8 @@ from msgspec.structs import replace
 from stepguard.bodies.encode import BodyFormat
 from stepguard.bodies.uploads import FileUpload, Layout, Piece, lay_out
 from stepguard.errors import invalid
-from stepguard.messages import CONTROL_IN_VALUE
+from stepguard.messages import CONTROL_CHARACTER, CONTROL_IN_VALUE
 from stepguard.steps.draft import Draft
-from stepguard.steps.headers import CONTROL_CHARACTER
 from stepguard.steps.schema import File
 from stepguard.steps.templates import TEMPLATED_NAME, has_template, render_file_path, render_text
 

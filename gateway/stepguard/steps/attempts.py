@@ -1,5 +1,6 @@
 """Makes a step's attempts. Each sends the request, follows its redirects and reads the final response."""
 
+from collections.abc import Sequence
 from functools import partial
 from math import inf
 from random import random
@@ -30,13 +31,7 @@ class Attempt(Struct, gc=False):
     error: StepError | None = None
     body: bytes = b""  # decoded and not redacted; empty if it was not wanted
     size: int = 0
-
-
-class Attempts(Struct, gc=False):
-    """The last attempt, and a summary of each if there was more than one."""
-
-    last: Attempt
-    log: list[AttemptSummary]
+    log: Sequence[AttemptSummary] = ()  # of the step's attempts so far; empty if the first succeeded
 
 
 def status_error(response: Response | None) -> StepError | None:
@@ -51,36 +46,37 @@ def status_error(response: Response | None) -> StepError | None:
 
 
 async def send_with_retries(
-    context: RequestContext,
-    plan: Plan,
-    request: Request,
-    credential: Credential | None,
-    download: Download | None,
-    not_after: float = inf,
-) -> Attempts:
-    """Make attempts until one succeeds, or no further one is allowed. None lasts beyond `not_after`."""
-    delivery = context.delivery
+    context: RequestContext, plan: Plan, download: Download | None, not_after: float = inf
+) -> Attempt:
+    """Make attempts until one succeeds or no further one is allowed, and give the last.
+
+    None lasts beyond `not_after`. Raises StepError if the credential cannot be used.
+    """
+    credential = context.credentials.credential(plan.credential_id) if plan.credential_id else None
+    request = plan.request(context.caller, context.record.request_id)
     log: list[AttemptSummary] = []
     began = first_began = monotonic()
-    step_ends = began + plan.timeout if plan.profile.timeout_covers == "step" else inf
     window = plan.retry.window_seconds or inf
-    ends = min(step_ends, began + window, not_after)
+    deadline = min(began + plan.timeout, began + window, not_after)
+    timeout = deadline - began
     token_renewals = 0
-    reserved_before = context.reserved_bytes
+    reserved_before = context.reservation.size
     while True:
-        deadline = min(began + plan.timeout, ends)
-        context.scope.until(deadline, plan.timeout if deadline == step_ends else deadline - began)
+        context.scope.until(deadline, timeout)
         attempt = await _attempt(context, plan, request, credential, download, len(log) + 1)
-        if attempt.error is not None:
-            context.unreserve(context.reserved_bytes - reserved_before)
         response = attempt.response
         reason = status_error(response) or attempt.error  # the status is judged before the body
         if reason is None and not log:
-            return Attempts(attempt, log)
+            return attempt
         code = attempt.error.code if attempt.error else None
         log.append(AttemptSummary(elapsed_ms(began), response.status if response else None, code))
+        attempt.log = log
         if reason is None:
-            return Attempts(attempt, log)
+            return attempt
+        if attempt.error is not None:
+            context.unreserve(context.reservation.size - reserved_before)
+        delivery = context.delivery
+        step_ends = first_began + plan.timeout if plan.profile.timeout_covers == "step" else inf
         ends = min(step_ends, (delivery.first_sent or first_began) + window, not_after)
         if response is not None and response.has_new_token and not token_renewals:
             delay: float | None = 0
@@ -88,12 +84,14 @@ async def send_with_retries(
         else:
             delay = next_delay(plan, reason, len(log) - token_renewals, ends - monotonic(), random())
         if delay is None or not may_repeat(plan, delivery.was_sent) or not await context.scope.pause(delay):
-            return Attempts(attempt, log)
+            return attempt
         if revoked := await revocation(context, plan):
-            return Attempts(Attempt(None, revoked), log)
+            return Attempt(None, revoked, log=log)
         del attempt
-        context.unreserve(context.reserved_bytes - reserved_before)
+        context.unreserve(context.reservation.size - reserved_before)
         began = monotonic()
+        deadline = min(began + plan.timeout, ends)
+        timeout = plan.timeout if deadline == step_ends else deadline - began
 
 
 async def _attempt(
@@ -111,10 +109,12 @@ async def _attempt(
             with response:
                 if download is not None and response.is_success:
                     return Attempt(response, size=await download.save(response, plan))
-                if response.is_success or plan.reads_error_body:
-                    return await _read_body(context, plan, response)
-                await response.discard()
-                return Attempt(response)
+                if not (response.is_success or plan.reads_error_body):
+                    await response.discard()
+                    return Attempt(response)
+                if (body := response.take_whole(plan.reading.max_bytes, plan.reading.keep_bytes)) is not None:
+                    return Attempt(response, None, body, len(body))
+                return await _read_body(context, plan, response)
     except StepError as error:
         # The error outlives its attempt. Its frames, with their connection and buffers, must not.
         error.__traceback__ = error.__context__ = None
@@ -136,8 +136,9 @@ async def _follow_redirects(
         route = await authorise(context, request, number)
         options = SendOptions(transport, request.method not in repeatable, sent, credential, None, frame)
         response = await send(context, route, request, options)
-        is_redirect = response.status in REDIRECTS and not response.is_stale  # not one to a login page
-        if not is_redirect or not plan.max_redirects or not response.locations():
+        if response.status not in REDIRECTS or response.is_stale:  # a stale one leads to a login page
+            return response
+        if not (plan.max_redirects and response.locations()):
             return response
         with response:
             location, *others = response.locations()
@@ -159,10 +160,10 @@ async def _read_body(context: RequestContext, plan: Plan, response: Response) ->
     body, size = await response.collect(options.max_bytes, keep or options.max_bytes)
     # A server that crashes closes its connection too. Only the document itself can show that.
     may_be_cut = response.stream is not None and response.stream.was_ended_by_close and len(body) == size
-    if may_be_cut and response.is_success and response.status != 206:
-        content_type = response.headers.get("content-type", "")
-        if await context.gateway.body_parser.stops_midway(body, content_type, context):
-            raise connection_lost_error("closed in the middle of a document")
+    is_document = response.is_success and response.status != 206
+    parser = context.gateway.body_parser
+    if may_be_cut and is_document and await parser.stops_midway(body, response.content_type, context):
+        raise connection_lost_error("closed in the middle of a document")
     return Attempt(response, None, body, size)
 
 

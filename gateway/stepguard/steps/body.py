@@ -7,11 +7,10 @@ from stepguard.bodies.encode import Body, BodyFormat, EncodedBody, encode_body
 from stepguard.bodies.options import FORM, MediaType, parse_media_type
 from stepguard.errors import InvalidStepError, invalid
 from stepguard.json_values import encode, is_json
-from stepguard.messages import CONTROL_IN_VALUE, Headers
+from stepguard.messages import CONTROL_CHARACTER, CONTROL_IN_VALUE, Headers
 from stepguard.steps.attachment import Attachment, plan_attachment
 from stepguard.steps.decode import exact_value
 from stepguard.steps.draft import Draft
-from stepguard.steps.headers import CONTROL_CHARACTER
 from stepguard.steps.templates import (
     MASK,
     Renderer,

@@ -1,11 +1,14 @@
-"""A step's decoded parameters while they are checked: rendering, name-value pairs, and the URL."""
+"""Renders and checks what a step puts in its request's head: the URL, the query and the headers."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct
 
 from stepguard.errors import InvalidStepError, invalid
 from stepguard.json_values import as_text
+from stepguard.messages import CONTROL_CHARACTER, CONTROL_IN_VALUE, Headers
+from stepguard.policy.policy import HeaderRules, Treatment, fold
 from stepguard.policy.profiles import Profile
 from stepguard.steps.schema import Pairs, Parameters
 from stepguard.steps.templates import (
@@ -19,6 +22,7 @@ from stepguard.steps.templates import (
     mask_templates,
     render_link,
     render_query_value,
+    render_text,
     render_url,
 )
 from stepguard.url import (
@@ -36,6 +40,7 @@ from stepguard.validation import Faults, member
 UNKNOWN_ORIGIN = parse_origin("templated.invalid")
 """Stands in, at save time, for an origin that a template will supply."""
 
+MAX_HEADER_CHARACTERS = 64 * 2**10
 MAX_PAIRS = 10_000
 _MAX_NAME_CHARACTERS = 2**18  # a list repeats its name, so a small step could ask for gigabytes
 _TOO_MANY_PAIRS = (
@@ -99,8 +104,8 @@ class Draft(Struct, gc=False):
             elif type(value) is str:
                 listed.append((name, value))
             else:
-                values = self._scalars(value, member(field, name))
-                listed += [(name, as_text(each)) for each in values]
+                values = self._scalars(value, field, name)
+                listed += [(name, each) for each in values]
                 repeated_characters += len(name) * len(values)
         if len(listed) > MAX_PAIRS or repeated_characters > _MAX_NAME_CHARACTERS:
             self.faults.add(field, "too_long", _TOO_MANY_PAIRS)
@@ -115,13 +120,16 @@ class Draft(Struct, gc=False):
             message = f"The limit is {limit:,.12g} {unit}. {setting} in the policy raises it."
             self.faults.add(field, "over_limit", message)
 
-    def _scalars(self, value: Any, field: str) -> list[Any]:
-        values = value if isinstance(value, list) else [value]
-        if any(isinstance(each, (dict, list)) for each in values):
-            message = "Expected text, a number, true, false or a list of those."
-            self.faults.add(field, "invalid_value", message)
-            return []
-        return [each for each in values if each is not None]
+    def _scalars(self, value: Any, field: str, name: str) -> list[str]:
+        texts = []
+        for each in value if isinstance(value, list) else [value]:
+            if isinstance(each, (dict, list)):
+                message = "Expected text, a number, true, false or a list of those."
+                self.faults.add(member(field, name), "invalid_value", message)
+                return []
+            if each is not None:
+                texts.append(as_text(each))
+        return texts
 
     def _rows(self, rows: list[dict[str, Any]], field: str) -> list[tuple[str, Any]]:
         pairs = []
@@ -143,7 +151,9 @@ def target_url(draft: Draft, base_url: str = "") -> Url | None:
     except InvalidStepError as error:
         draft.faults.add_all(error.faults)
         url = None
-    query = draft.render_pairs(render_query_value, draft.pairs(given.query, "query"), "query")
+    query = None
+    if given.query:
+        query = draft.render_pairs(render_query_value, draft.pairs(given.query, "query"), "query")
     if url is None:
         return None
     if given.page_url is not None and (page := draft.faults.attempt(_page_url, draft, url, given.page_url)):
@@ -219,6 +229,51 @@ def _page_url(draft: Draft, url: Url, page_url: str) -> Url | None:
     if page.origin != url.origin and url.origin != UNKNOWN_ORIGIN:
         raise invalid("page_url", "other_origin", "page_url must stay on the origin of url.")
     return page
+
+
+def checked_headers(
+    draft: Draft, given: Headers, rules: HeaderRules, reserved: Iterable[str]
+) -> tuple[Headers, list[str] | None]:
+    """Return the step's own headers, rendered, and the names of those that were stripped."""
+    given = draft.render_pairs(render_text, given, "headers")
+    if refuse_long_headers(draft, given):
+        return [], None
+    headers = []
+    has_stripped = False
+    taken = {fold(name) for name in reserved}
+    for name, value in given:
+        treatment = rules.treatment(name)
+        if treatment is not Treatment.KEEP:
+            has_stripped = True
+            if treatment is not Treatment.STRIP:
+                _refuse_name(draft, name, treatment)
+                continue
+        if fold(name) in taken:
+            message = "The gateway sets this header, for the credential or the idempotency key. Remove it."
+            draft.faults.add(member("headers", name), "reserved_name", message)
+        elif not value.isprintable() and CONTROL_IN_VALUE.search(value):
+            draft.faults.add(member("headers", name), "invalid_value", CONTROL_CHARACTER)
+        else:
+            headers.append((name, value.strip(" \t")))
+    return rules.strip(headers) if has_stripped else (headers, None)
+
+
+def _refuse_name(draft: Draft, name: str, treatment: Treatment) -> None:
+    if treatment is Treatment.AUTHENTICATION:
+        message = "A step never holds a secret. Select a credential with connection_id instead."
+        draft.faults.add(member("headers", name), "forbidden_header", message)
+    else:  # the name is not shown: it may be a whole pasted line, with its token
+        message = "A header's name is not valid. Use letters, digits and hyphens, 256 characters at most."
+        draft.faults.add("headers", "invalid_name", message)
+
+
+def refuse_long_headers(draft: Draft, headers: Headers) -> bool:
+    """Note a fault if the headers are too long, and say whether they are."""
+    is_too_long = sum([len(name) + len(value) for name, value in headers]) > MAX_HEADER_CHARACTERS
+    if is_too_long:
+        message = f"The headers are longer than {MAX_HEADER_CHARACTERS:,} characters in all. Send less."
+        draft.faults.add("headers", "too_long", message)
+    return is_too_long
 
 
 def outside_root(field: str) -> InvalidStepError:

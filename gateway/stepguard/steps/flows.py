@@ -66,7 +66,7 @@ def validate_flow(data: bytes, policy: Policy, caller: str, find: FindCredential
             search.faults.add_all(replace(fault, step=fault.step or place or None) for fault in error.faults)
             continue
         if plan.url.origin == UNKNOWN_ORIGIN:
-            templated.append(plan.step.label or place)
+            templated.append(plan.ids.label or place)
         else:
             origins.add(str(plan.url.origin))
     if search.faults:

@@ -53,7 +53,7 @@ async def earlier_submission(context: RequestContext, plan: Plan, error: StepErr
     The file is often gone by then, just because the first submission uploaded it.
     """
     journal = context.gateway.state.journal
-    earlier = await journal.sent_before(context.caller, plan.step.operation_id or "", plan.step.identity)
+    earlier = await journal.sent_before(context.caller, plan.ids.operation_id or "", plan.ids.identity)
     if earlier is None:
         return None
     context.record.replay_of = earlier.request_id
@@ -66,8 +66,8 @@ def _operation(context: RequestContext, plan: Plan) -> Operation:
     sent_headers = dict(plan.request(context.caller, record.request_id).headers)
     return Operation(
         caller=context.caller,
-        operation_id=plan.step.operation_id or "",
-        step_id=plan.step.identity,
+        operation_id=plan.ids.operation_id or "",
+        step_id=plan.ids.identity,
         fingerprint=plan.fingerprint(),
         idempotent=plan.is_repeatable,
         request_id=record.request_id,

@@ -7,12 +7,10 @@ from pathlib import Path, PurePosixPath
 from msgspec import Raw
 from msgspec.structs import replace
 
-from stepguard.bodies.encode import Body
-from stepguard.credentials.kinds.signatures import StandardWebhooksSpec
 from stepguard.credentials.spec import CredentialSpec
 from stepguard.errors import Fault, InvalidStepError, ProblemError, invalid
 from stepguard.json_values import NULL
-from stepguard.messages import CONTROL_IN_VALUE, Headers
+from stepguard.messages import CONTROL_CHARACTER, CONTROL_IN_VALUE, SAFE_METHODS, Headers
 from stepguard.policy.policy import Policy, Treatment, fold
 from stepguard.policy.profiles import Profile, Renaming
 from stepguard.policy.schema import Files
@@ -20,9 +18,16 @@ from stepguard.steps.attachment import Attachment
 from stepguard.steps.body import request_body
 from stepguard.steps.decode import Decoder, check_structure, split_body, utf8_document
 from stepguard.steps.dialect import conversion_note, translate
-from stepguard.steps.draft import UNKNOWN_ORIGIN, Draft, outside_root, target_url, without_credential_names
-from stepguard.steps.headers import CONTROL_CHARACTER, Placeholder, checked_headers, split_placeholder
-from stepguard.steps.plan import Plan
+from stepguard.steps.draft import (
+    UNKNOWN_ORIGIN,
+    Draft,
+    checked_headers,
+    outside_root,
+    target_url,
+    without_credential_names,
+)
+from stepguard.steps.placeholder import Placeholder, split_placeholder
+from stepguard.steps.plan import Plan, StepIds
 from stepguard.steps.reading_checks import NO_READING_PARAMETERS, parse_options, reading_parameters
 from stepguard.steps.schema import Parameters, Step
 from stepguard.steps.templates import TemplateContext, Unrendered, has_template, render_file_path
@@ -50,6 +55,8 @@ _PARAMETERS = Decoder(
     | dict.fromkeys(("json", "data"), "Did you mean body?")
     | {"params": "Did you mean query?"},
 )
+_NO_OPTIONS = Parameters(url="")
+_FAULTY_URL = Url(UNKNOWN_ORIGIN, "/")  # stands in while the other parameters are checked
 _MAX_PATH = 4096
 _URL_AND_HEADER_CHARACTERS = 2**18
 _SET_BY_GATEWAY = ("accept", "accept-encoding", "content-type", "user-agent")
@@ -64,18 +71,18 @@ _DEPENDENT_FIELDS = {
 
 def try_to_plan(
     data: bytes, policy: Policy, caller: str, find: FindCredential, body: bytes | None = None
-) -> tuple[Step | None, Plan | ProblemError]:
+) -> tuple[StepIds | None, Plan | ProblemError]:
     """Give the step's ids, which even an invalid step is audited with, and its plan or its problem."""
     planner = Planner(policy, caller, find)
     try:
         plan = planner.plan(data, body)
     except ProblemError as problem:
-        return planner.step, problem
-    return planner.step, plan
+        return planner.ids, problem
+    return planner.ids, plan
 
 
 class Planner:
-    """Plans one step. `step` is set once the envelope is read, so that an invalid step can be audited."""
+    """Plans one step. `ids` is set once the envelope is read, so that an invalid step can be audited."""
 
     def __init__(self, policy: Policy, caller: str, find: FindCredential | None = None) -> None:
         """Without `find`, only the policy's own credentials are known."""
@@ -84,7 +91,7 @@ class Planner:
         self._faults = Faults()
         self._renamed: dict[str, Renaming] = {}
         self._undecoded = 0
-        self.step: Step | None = None
+        self.ids: StepIds | None = None
 
     def plan(self, data: bytes, body: bytes | None = None, *, at_save_time: bool = False) -> Plan:
         """Plan a whole step, or the two parts that `split_body` made of one."""
@@ -96,8 +103,9 @@ class Planner:
         try:
             check_structure(data)
             step = _STEP.decode(data, self._faults)
-            self.step = step.without_content()
-            plan = self._assemble(self.step, self._draft(step, body, at_save_time))
+            label = step.step_id or step.task_id or step.id
+            self.ids = StepIds(step.run_id, step.operation_id, label, (step.step_id, step.task_id, step.id))
+            plan = self._assemble(self.ids, step.connection_id, self._draft(step, body, at_save_time))
             if plan is not None and not self._faults:
                 return plan
         except InvalidStepError as error:
@@ -129,14 +137,12 @@ class Planner:
             context = (Unrendered if at_save_time else TemplateContext)(step.context or {}, max_characters)
         return Draft(parameters, profile, context, self._faults, [])
 
-    def _assemble(self, step: Step, draft: Draft) -> Plan | None:
+    def _assemble(self, ids: StepIds, connection_id: str | None, draft: Draft) -> Plan | None:
         given = draft.parameters
         profile = draft.profile
-        faults = self._faults
-        files = self._policy.file.files
         method = profile.default_method if given.method is None else given.method.upper()
         if method not in profile.methods:
-            faults.add("method", "invalid_value", f"Expected one of: {', '.join(profile.methods)}.")
+            draft.faults.add("method", "invalid_value", f"Expected one of: {', '.join(profile.methods)}.")
         is_relative = given.url.lstrip().startswith("/")
         url = None if is_relative else target_url(draft)
 
@@ -144,69 +150,67 @@ class Planner:
         placeholder = None
         if profile.secret_placeholders:
             headers, placeholder = split_placeholder(draft, headers)
-        credential_id = placeholder.credential_id if placeholder else step.connection_id
+        credential_id = placeholder.credential_id if placeholder else connection_id
         try:
-            spec = self._select_credential(draft, step, placeholder, url)
+            spec = self._select_credential(draft, connection_id, placeholder, url)
         except InvalidStepError as error:
-            faults.add_all(error.faults)
+            draft.faults.add_all(error.faults)
             spec = None
         if is_relative and (spec is not None or credential_id is None):  # an unknown one is reported already
             url = _url_below_base(draft, spec)
         if spec is not None and spec.redacted_query and url is not None:
             url = without_credential_names(draft, url, spec.redacted_query)
-        headers, stripped, key_headers = self._headers(draft, headers, spec)
 
-        may_have_body = given.body or given.file or given.files or given.fields or given.body_format
-        body = _body(draft, method, headers, files) if may_have_body else None
-        timeout = _timeout(draft)
-        is_read_as_usual = reading_parameters(given) == NO_READING_PARAMETERS
-        reading = profile.reading if is_read_as_usual else parse_options(draft, files)
-        max_redirects = _max_redirects(draft, spec)
-        save_to = None if given.save_to is None else faults.attempt(_save_to, draft, method, files)
-        if url is None:
-            return None
-        retry = profile.retry.amended(given.retry) if given.retry else profile.retry
-        max_saved_bytes = given.max_response_bytes or files.max_bytes
         plan = Plan(
-            step,
+            ids,
             profile,
             method,
-            url,
-            headers,
-            stripped,
+            url or _FAULTY_URL,
             credential_id,
             placeholder,
-            key_headers,
-            timeout,
-            retry,
-            reading,
-            max_redirects,
-            max_saved_bytes,
+            ids.operation_id is not None and method not in SAFE_METHODS,
+            profile.timeout_seconds,
+            profile.retry,
+            profile.reading,
+            profile.max_redirects if spec is None or spec.follows_redirects else 0,
         )
-        plan.save_to = save_to
+        has_options = replace(given, method=None, url="", query=None, headers=None) != _NO_OPTIONS
+        if headers or has_options or (spec is not None and spec.id_header):
+            self._add_headers(draft, plan, headers, spec)
+        if has_options:
+            self._add_options(draft, plan, spec)
+        return None if url is None else plan
+
+    def _add_options(self, draft: Draft, plan: Plan, spec: CredentialSpec | None) -> None:
+        """Replace the profile's defaults with all that the step gives beyond its request's head."""
+        given = draft.parameters
+        files = self._policy.file.files
+        if given.body or given.file or given.files or given.fields or given.body_format:
+            _add_body(draft, plan, files)
+        if given.timeout_seconds is not None:
+            plan.timeout = _timeout(draft, given.timeout_seconds)
+        if reading_parameters(given) != NO_READING_PARAMETERS:
+            plan.reading = parse_options(draft, files)
+        if given.max_redirects is not None:
+            plan.max_redirects = _max_redirects(draft, given.max_redirects, spec)
+        if given.save_to is not None:
+            plan.save_to = draft.faults.attempt(_save_to, draft, plan.method, files)
+            plan.max_saved_bytes = given.max_response_bytes or files.max_bytes
+        if given.retry:
+            plan.retry = plan.retry.amended(given.retry)
         plan.idempotent = given.idempotent is True
         plan.fail_on_error_status = given.fail_on_error_status is not False
         plan.wants_error_body = given.error_body is True
-        if body is not None:
-            plan.headers = [header for header in headers if header[0].lower() != "content-type"]
-            plan.body = body if isinstance(body, Body) else None
-            plan.attachment = body if isinstance(body, Attachment) else None
-        return self._with_loops(draft, plan, spec)
-
-    def _with_loops(self, draft: Draft, plan: Plan, spec: CredentialSpec | None) -> Plan:
-        given = draft.parameters
-        if given.paginate or given.poll or given.confirm:
+        if (given.paginate or given.poll or given.confirm) and plan.url is not _FAULTY_URL:
             from stepguard.steps.long.planning import plan_loops
 
             plan.loops = plan_loops(draft, plan, spec, self._policy.headers)
         if draft.ignored:
             plan.ignored = self._names_as_written(draft.ignored)
-        return plan
 
     def _select_credential(
-        self, draft: Draft, step: Step, placeholder: Placeholder | None, url: Url | None
+        self, draft: Draft, credential_id: str | None, placeholder: Placeholder | None, url: Url | None
     ) -> CredentialSpec | None:
-        credential_id = step.connection_id
         field = "connection_id"
         if placeholder is not None:
             field = member("headers", placeholder.header)
@@ -228,22 +232,21 @@ class Planner:
             draft.faults.add("credential_type", "wrong_credential_type", message)
         return spec
 
-    def _headers(
-        self, draft: Draft, headers: Headers, spec: CredentialSpec | None
-    ) -> tuple[Headers, list[str], list[str]]:
-        """Give the step's own headers, the names of those stripped, and of those that carry its key."""
+    def _add_headers(self, draft: Draft, plan: Plan, headers: Headers, spec: CredentialSpec | None) -> None:
+        """Add the step's own headers, the names of those stripped, and of those that carry its key."""
         given = draft.parameters
         wants_key = given.idempotent or given.idempotency_key_header is not None
         key_headers = self._key_headers(draft, spec) if wants_key else []
-        stripped: list[str] = []
         if headers:
             reserved = [*spec.header_names, *key_headers] if spec else key_headers
-            headers, stripped = checked_headers(draft, headers, self._policy.headers, reserved)
+            plan.headers, plan.stripped_headers = checked_headers(
+                draft, headers, self._policy.headers, reserved
+            )
         if spec is not None and spec.id_header:
-            names = [*key_headers, *(name for name, _ in headers)]
+            names = [*key_headers, *(name for name, _ in plan.headers)]
             if spec.id_header.lower() not in map(str.lower, names):
                 key_headers.append(spec.id_header)
-        return headers, stripped, key_headers
+        plan.key_headers = key_headers
 
     def _key_headers(self, draft: Draft, spec: CredentialSpec | None) -> list[str]:
         name = draft.parameters.idempotency_key_header
@@ -267,7 +270,7 @@ class Planner:
         later = self._faults[self._undecoded :]
         fields = {fault.field.partition(".")[0] for fault in undecoded}
         fields |= {follower for field in fields for follower in _DEPENDENT_FIELDS.get(field, ())}
-        label = self.step.label if self.step else None
+        label = self.ids.label if self.ids else None
         faults = dict.fromkeys([*undecoded, *(fault for fault in later if fault.field not in fields)])
         return [self._as_written(replace(fault, step=label)) for fault in faults]
 
@@ -314,17 +317,20 @@ def _check_placeholder(placeholder: Placeholder, spec: CredentialSpec, field: st
         raise invalid(field, "invalid_value", CONTROL_CHARACTER)
 
 
-def _body(draft: Draft, method: str, headers: Headers, files: Files) -> Body | Attachment | None:
-    body = draft.faults.attempt(request_body, draft, method, headers)
-    for field, path in body.paths.items() if isinstance(body, Attachment) else ():
-        draft.faults.attempt(_check_path, path, files.root, field)
-    return body
+def _add_body(draft: Draft, plan: Plan, files: Files) -> None:
+    body = draft.faults.attempt(request_body, draft, plan.method, list(plan.headers))
+    if body is None:
+        return
+    plan.headers = [header for header in plan.headers if header[0].lower() != "content-type"]
+    if isinstance(body, Attachment):
+        plan.attachment = body
+        for field, path in body.paths.items():
+            draft.faults.attempt(_check_path, path, files.root, field)
+    else:
+        plan.body = body
 
 
-def _timeout(draft: Draft) -> float:
-    asked = draft.parameters.timeout_seconds
-    if asked is None:
-        return draft.profile.timeout_seconds
+def _timeout(draft: Draft, asked: float) -> float:
     limit = draft.profile.max_timeout_seconds
     if draft.profile.longer_timeout == "refuse":
         draft.check_limit("timeout_seconds", asked, limit)
@@ -333,13 +339,10 @@ def _timeout(draft: Draft) -> float:
     return min(asked, limit)
 
 
-def _max_redirects(draft: Draft, spec: CredentialSpec | None) -> int:
-    asked = draft.parameters.max_redirects
-    if isinstance(spec, StandardWebhooksSpec):  # a redirect could turn the event into a signed, empty GET
+def _max_redirects(draft: Draft, asked: int, spec: CredentialSpec | None) -> int:
+    if spec is not None and not spec.follows_redirects:
         draft.ignored += ["max_redirects"] if asked else []
         return 0
-    if asked is None:
-        return draft.profile.max_redirects
     draft.check_limit("max_redirects", asked, draft.profile.max_redirects)
     return asked
 

@@ -47,7 +47,7 @@ def _destination(base: Url, location: str, credential: Credential | None) -> Url
         raise StepError(Code.REDIRECT_REFUSED, message, cause=error.code) from None
     if credential is None:
         return url
-    for name, value in credential.query_pairs:
+    for name, value in credential.placement.query:
         url = url.without_pair(name, value)
     # The host is searched as the server wrote it, since parsing folds its case.
     texts = (str(url), location.partition("?")[0], unquote_plus(url.target))

@@ -3,22 +3,25 @@
 from contextlib import suppress
 from typing import Any
 
-from msgspec import UNSET
+from msgspec import UNSET, DecodeError
 from msgspec.structs import replace
 
-from stepguard.bodies.options import ParsedBody, ParseOptions
+from stepguard.bodies.options import ParsedBody, ParseOptions, is_json_in_utf8
 from stepguard.errors import Code, Delivery, StepError
+from stepguard.json_values import skim
+from stepguard.redaction.redactor import Redactor
 from stepguard.runtime.context import RequestContext
-from stepguard.steps.attempts import Attempt, Attempts, status_error
+from stepguard.steps.attempts import Attempt, status_error
 from stepguard.steps.files import Download
 from stepguard.steps.plan import Plan
 from stepguard.steps.result import ErrorKind, Failure, HttpFailure, ResponseFields, Result, parse_links
 from stepguard.steps.retries import is_retryable
 from stepguard.telemetry.audit import elapsed_ms
 from stepguard.upstream.response import Response
-from stepguard.workers.parser import plain_json
+from stepguard.workers.jobs import MAX_LOOP_SCAN
 
 _PREVIEW_CHARACTERS = 500
+_NOT_PARSED = ParsedBody("binary", succeeded=False)
 _KINDS: dict[Code, ErrorKind] = {
     Code.ADDRESS_REFUSED: "configuration",
     Code.POLICY_DENIED: "configuration",
@@ -31,49 +34,59 @@ _KINDS: dict[Code, ErrorKind] = {
 
 
 async def make_result(
-    context: RequestContext, plan: Plan, attempts: Attempts, download: Download | None
+    context: RequestContext, plan: Plan, attempt: Attempt, download: Download | None
 ) -> Result:
-    """Build the result of a step that made at least one attempt."""
-    attempt = attempts.last
+    """Build the result of a step from its last attempt."""
+    record = context.record
     response = attempt.response
-    result = empty_result(context, plan, len(attempts.log) or 1)
-    if len(attempts.log) > 1:
-        result.attempt_log = attempts.log
     error = (status_error(response) if plan.fail_on_error_status else None) or attempt.error
+    parsed = _NOT_PARSED
+    file = links = None
     if response is not None and error is None:
         try:
             if not response.is_success:
-                parsed = await _parse_allowed_error(context, plan.reading, attempt, response)
+                read = await _parse_allowed_error(context, plan.reading, attempt, response)
             elif download is not None:
-                result.file = await download.publish()
-                parsed = ParsedBody("binary")
+                file = await download.publish()
+                read = ParsedBody("binary")
             else:
-                content_type = response.headers.get("content-type", "")
-                at_once = plain_json(attempt.body, content_type, plan.reading, response.redactor)
-                parsed = at_once or await _parse(context, plan.reading, attempt, response)
-            result.links = links_of(response)
+                at_once = plain_json(attempt.body, response.content_type, plan.reading, response.redactor)
+                read = at_once or await parse_body(context, plan.reading, attempt, response)
+            links = links_of(response)
         except StepError as failure:
             # Its frames, and those of a cancellation behind it, hold it and the body in a cycle.
             failure.__traceback__ = failure.__context__ = None
             error = failure
         else:
-            result.ok = parsed.succeeded
-            result.output = _output(context, plan, attempt, response, parsed)
-            result.mapped = parsed.mapped
-            result.redacted = parsed.redacted
-            result.truncated = parsed.truncated
-            if not result.ok:
-                error = StepError(Code.ERROR_BODY, "The response does not meet success_when.")
-    if error is not None:
+            parsed = read
+    duration_ms = elapsed_ms(context.started)
+    record.attempts = attempts = len(attempt.log) or 1
+    output = _output(plan, attempt, response, parsed, duration_ms) if response and parsed.succeeded else UNSET
+    result = Result(
+        parsed.succeeded,
+        record.request_id,
+        context.delivery.state,
+        attempts,
+        duration_ms,
+        output=output,
+        mapped=parsed.mapped,
+        links=links,
+        file=file,
+        attempt_log=list(attempt.log) if attempts > 1 else None,
+        stripped_headers=plan.stripped_headers,
+        ignored=plan.ignored,
+        redacted=parsed.redacted,
+        truncated=parsed.truncated,
+    )
+    if not result.ok:
+        error = error or StepError(Code.ERROR_BODY, "The response does not meet success_when.")
         result = await _with_failure(context, plan, attempt, error, result)
-    record = context.record
+        result.duration_ms = elapsed_ms(context.started)
     if response is not None:
-        result.redacted |= response.is_redacted
         record.status = response.status
         record.response_bytes = attempt.size
-    record.attempts = result.attempts
-    record.redacted = result.redacted
-    result.duration_ms = elapsed_ms(context.started)
+        if response.is_redacted or result.redacted:
+            record.redacted = result.redacted = True
     return result
 
 
@@ -88,8 +101,8 @@ def empty_result(context: RequestContext, plan: Plan, attempts: int) -> Result:
     """Build a result with what every step has, and no output or error yet."""
     request_id = context.record.request_id
     result = Result(False, request_id, context.delivery.state, attempts, elapsed_ms(context.started))
-    result.stripped_headers = plan.stripped_headers or None
-    result.ignored = plan.ignored or None
+    result.stripped_headers = plan.stripped_headers
+    result.ignored = plan.ignored
     return result
 
 
@@ -100,14 +113,14 @@ async def _with_failure(
     response = attempt.response
     style = plan.profile.on_error_status
     failure = _failure(context, plan, error, response)
-    result = replace(result, error=failure, output=UNSET)
+    result = replace(result, error=failure)
     is_shown = style != "status" or plan.wants_error_body
     if response is None or not is_shown or error.code not in (Code.ERROR_STATUS, Code.ERROR_BODY):
         return result
     # An error's body is seldom in the format that the step expected, and never hides the status.
     options = replace(plan.reading, format="auto", output_mapping=None, success_when=None)
     if style == "body" and not plan.wants_error_body:
-        content_type = response.headers.get("content-type", "")
+        content_type = response.content_type
         more = attempt.size > len(attempt.body)
         failure.body = await context.gateway.body_parser.preview(
             attempt.body, content_type, options, response.redactor, context, _PREVIEW_CHARACTERS, more=more
@@ -117,14 +130,14 @@ async def _with_failure(
     parsed = ParsedBody("text")
     for attempted in (options, replace(options, format="text")):
         with suppress(StepError):
-            parsed = await _parse(context, attempted, attempt, response)
+            parsed = await parse_body(context, attempted, attempt, response)
             break
     if plan.wants_error_body:
         failure.body = parsed.value
     if failure.http is not None:
         failure.http.body = parsed.value
     elif style == "output":
-        result.output = _output(context, plan, attempt, response, parsed)
+        result.output = _output(plan, attempt, response, parsed, elapsed_ms(context.started))
     return replace(result, redacted=result.redacted or parsed.redacted, truncated=parsed.truncated)
 
 
@@ -148,14 +161,37 @@ def _failure(context: RequestContext, plan: Plan, error: StepError, response: Re
     return failure
 
 
-async def _parse(
+def plain_json(
+    body: bytes, content_type: str, options: ParseOptions, redactor: Redactor | None
+) -> ParsedBody | None:
+    """Parse the common case at once: small JSON in UTF-8, with no echo and no expression. Else give None."""
+    if (
+        options.output_mapping is not None
+        or options.success_when is not None
+        or len(body) > MAX_LOOP_SCAN
+        or (options.keep_bytes is not None and len(body) > options.keep_bytes)
+        or not is_json_in_utf8(content_type, options.format, options.charset)
+        or (redactor is not None and redactor.may_contain(body))
+    ):
+        return None
+    try:
+        if options.rules.keep_text:
+            return ParsedBody("json", skim(body), body.decode())
+        if not body.isascii():
+            body.decode()  # skimming does not look inside strings
+        return ParsedBody("json", skim(body))
+    except (UnicodeDecodeError, DecodeError, RecursionError):
+        return None
+
+
+async def parse_body(
     context: RequestContext, options: ParseOptions, attempt: Attempt, response: Response
 ) -> ParsedBody:
-    content_type = response.headers.get("content-type", "")
+    """Parse and redact an attempt's body. Raises StepError."""
     more = attempt.size > len(attempt.body)
     with context.scope.until():  # workers have their own time limit
         return await context.gateway.body_parser.read(
-            attempt.body, content_type, options, response.redactor, context, more=more
+            attempt.body, response.content_type, options, response.redactor, context, more=more
         )
 
 
@@ -164,12 +200,12 @@ async def _parse_allowed_error(
 ) -> ParsedBody:
     """A step that branches on the status must not fail because a 404 is not the PDF that it hoped for."""
     try:
-        return await _parse(context, options, attempt, response)
+        return await parse_body(context, options, attempt, response)
     except StepError as error:
         if error.code is not Code.RESPONSE_NOT_PARSED:
             raise
     plainer = replace(options, format="json" if options.format == "json" else "auto", output_mapping=None)
-    return await _parse(context, plainer, attempt, response)
+    return await parse_body(context, plainer, attempt, response)
 
 
 def links_of(response: Response) -> dict[str, str] | None:
@@ -182,17 +218,13 @@ def links_of(response: Response) -> dict[str, str] | None:
     return links or None
 
 
-def _output(
-    context: RequestContext, plan: Plan, attempt: Attempt, response: Response, parsed: ParsedBody
-) -> Any:
+def _output(plan: Plan, attempt: Attempt, response: Response, parsed: ParsedBody, duration_ms: float) -> Any:
+    """Pick from the response what the profile's `output` names."""
     reason = response.reason.decode("utf-8", "backslashreplace")
-    fields = ResponseFields(
-        response.status,
-        reason,
-        response.headers,
-        attempt.size,
-        parsed,
-        parsed.value,
-        elapsed_ms(context.started),
+    pick, output_type = plan.profile.output_shape
+    picked = pick(
+        ResponseFields(
+            response.status, reason, response.headers, attempt.size, parsed, parsed.value, duration_ms
+        )
     )
-    return plan.profile.shape_output(fields)
+    return picked if output_type is None else output_type(*picked)

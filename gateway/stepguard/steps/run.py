@@ -14,11 +14,10 @@ from stepguard.steps.files import Download
 from stepguard.steps.flows import Validity, validate_flow
 from stepguard.steps.journalling import earlier_submission, run_once
 from stepguard.steps.offload import MAX_THREAD_BYTES, run_in_worker
-from stepguard.steps.plan import Plan
+from stepguard.steps.plan import Plan, StepIds
 from stepguard.steps.planner import try_to_plan
 from stepguard.steps.report import failed_result, make_result
 from stepguard.steps.result import Result
-from stepguard.steps.schema import Step
 from stepguard.steps.upload import read_upload
 from stepguard.telemetry.audit import OK, elapsed_ms
 
@@ -26,21 +25,21 @@ from stepguard.telemetry.audit import OK, elapsed_ms
 async def plan_step(context: RequestContext, data: bytes) -> Plan:
     """Check a step's JSON and make its plan. Raises ProblemError."""
     record = context.record
-    step, plan = await _plan(context, data)
+    ids, plan = await _plan(context, data)
     if isinstance(plan, ProblemError) and await context.credentials.load_missing():
-        step, plan = await _plan(context, data)
-    if step is not None:
-        record.run_id = step.run_id
-        record.step_id = step.label
-        record.operation_id = step.operation_id
+        ids, plan = await _plan(context, data)
+    if ids is not None:
+        record.run_id = ids.run_id
+        record.step_id = ids.label
+        record.operation_id = ids.operation_id
     if isinstance(plan, ProblemError):
         raise plan
     record.profile = plan.profile.name
     record.write = plan.is_write or plan.is_journalled
     record.request_bytes = len(plan.body.data) if plan.body else 0
     context.set_target(plan.method, plan.url, plan.credential_id)
-    context.hold_only(len(data) + record.request_bytes)
-    context.bind(plan.url.origin)
+    context.reservation.resize(len(data) + record.request_bytes)
+    context.reservation.bind(plan.url.origin)
     # Steps that came together are all planned before any is sent. That keeps the CPU's caches warm.
     await asyncio.sleep(0)
     return plan
@@ -67,7 +66,7 @@ async def _validate(context: RequestContext, data: bytes) -> Validity:
 
 
 async def run_step(
-    context: RequestContext, plan: Plan, on_progress: Callable[[str], None] = lambda _: None
+    context: RequestContext, plan: Plan, on_progress: Callable[[str], None] | None = None
 ) -> Result:
     """Carry out a plan. A ProblemError means that nothing was sent. A long step reports to `on_progress`."""
     download = None
@@ -102,13 +101,13 @@ async def run_step(
 
 
 def _carry_out(
-    context: RequestContext, plan: Plan, download: Download | None, on_progress: Callable[[str], None]
+    context: RequestContext, plan: Plan, download: Download | None, on_progress: Callable[[str], None] | None
 ) -> Awaitable[Result]:
     if plan.loops is not None:
         from stepguard.steps.long.follow_up import LongStep
         from stepguard.steps.long.long_step import run_long_step
 
-        step = LongStep(context, plan, download, on_progress)
+        step = LongStep(context, plan, download, on_progress or (lambda _: None))
         return run_long_step(step, partial(_perform, context, plan, download))
     if plan.is_journalled:
         return run_once(context, plan, partial(_perform, context, plan, download))
@@ -118,18 +117,16 @@ def _carry_out(
 async def _perform(context: RequestContext, plan: Plan, download: Download | None) -> Result:
     """Send the step and read its response. Never raises, so that the journal learns the true delivery."""
     try:
-        credential = context.credentials.credential(plan.credential_id) if plan.credential_id else None
-        request = plan.request(context.caller, context.record.request_id)
-        attempts = await send_with_retries(context, plan, request, credential, download)
+        attempt = await send_with_retries(context, plan, download)
         context.scope.must_finish = plan.is_journalled  # otherwise nobody will ask for the result again
-        return await make_result(context, plan, attempts, download)
+        return await make_result(context, plan, attempt, download)
     except StepError as error:
         return failed_result(context, plan, error)
     except Exception:
         return failed_result(context, plan, context.internal_error())
 
 
-async def _plan(context: RequestContext, data: bytes) -> tuple[Step | None, Plan | ProblemError]:
+async def _plan(context: RequestContext, data: bytes) -> tuple[StepIds | None, Plan | ProblemError]:
     """Plan on the loop if that is sure to be quick, and otherwise in a thread or a worker."""
     if len(data) > MAX_THREAD_BYTES:
         return await run_in_worker(context, try_to_plan, data)

@@ -257,23 +257,3 @@ class Step(_Part, kw_only=True):
     platform_id: Annotated[str | None, Meta(description="An engine's own key. It is ignored.")] = None
     service_id: Annotated[str | None, Meta(description="An engine's own key. It is ignored.")] = None
     type: Annotated[str | None, Meta(description="An engine's own key. It is ignored.")] = None
-
-    def without_content(self) -> "Step":
-        """Return only the ids. The other keys can be large, and must not outlive planning."""
-        return Step(
-            connection_id=self.connection_id,
-            step_id=self.step_id,
-            run_id=self.run_id,
-            operation_id=self.operation_id,
-            id=self.id,
-            task_id=self.task_id,
-        )
-
-    @property
-    def label(self) -> str | None:
-        return self.step_id or self.task_id or self.id
-
-    @property
-    def identity(self) -> str:
-        """Join every id given: the tasks of one step share its `step_id` but must not share a key."""
-        return "/".join(filter(None, (self.step_id, self.task_id, self.id)))

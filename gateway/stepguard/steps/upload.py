@@ -49,7 +49,7 @@ async def read_upload(context: RequestContext, plan: Plan) -> Body:
     is_raised = attachment.max_bytes > request_limit  # only the step's own max_file_bytes can be
     if is_raised and size > (volume_limit := max(policy.file.files.max_bytes, request_limit)):
         raise _too_large("The upload", volume_limit, "files.max_bytes")
-    context.take(min(size, _STREAMING_BYTES))
+    context.reservation.take(min(size, _STREAMING_BYTES))
     layout = await context.run_on_disk(attachment.lay_out, files)
     context.record.request_bytes = layout.size
     if not is_raised and layout.size > request_limit:

@@ -18,7 +18,7 @@ from time import monotonic, time_ns
 import msgspec
 from msgspec import Struct
 
-from stepguard.errors import Delivery, InvalidStepError, ProblemError, StepError
+from stepguard.errors import Code, Delivery, InvalidStepError, ProblemError, StepError
 
 OK = "ok"
 INVALID = "invalid"
@@ -163,10 +163,10 @@ class AuditLog:
     def backlog_bytes(self) -> int:
         return self._queued_bytes - self._written_bytes
 
-    @property
-    def is_blocked(self) -> bool:
-        """Nothing may be sent unrecorded, so the gateway takes no work while this holds."""
-        return self._failing or self._queued_bytes - self._written_bytes > _BACKLOG_BYTES
+    def check_writable(self) -> None:
+        """Raise a 503 while records cannot be written. Nothing may be sent unrecorded."""
+        if self._failing or self._queued_bytes - self._written_bytes > _BACKLOG_BYTES:
+            raise ProblemError(503, Code.OVERLOADED, "The audit log is not being read. Retry later.")
 
     def write(self, records: list[AuditRecord]) -> None:
         if self.backlog_bytes > _BACKLOG_BYTES:

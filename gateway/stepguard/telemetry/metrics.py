@@ -4,16 +4,18 @@ Counting is plain arithmetic on the event loop. prometheus-client's own metric o
 check labels on each call, so it is used only to expose the totals.
 """
 
+import collections
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import accumulate
 from secrets import token_hex
 from socket import gethostname
 from typing import TYPE_CHECKING, NamedTuple
 
 from stepguard.errors import Code, Delivery
-from stepguard.telemetry.audit import INVALID, OK, AuditRecord, Hop
+from stepguard.telemetry.audit import INVALID, OK, AuditRecord
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry, Metric
@@ -23,6 +25,7 @@ type Labels = tuple[str, ...]
 DOORS = ("steps", "proxy")
 
 _BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_bucket_of = partial(bisect_left, [bound * 1000 for bound in _BUCKETS])
 _REFUSALS = frozenset(
     {
         Code.ADDRESS_REFUSED,
@@ -66,10 +69,11 @@ class Histogram:
         # A count for each bucket and for +Inf, then the sum.
         self._rows: defaultdict[Labels, list[float]] = defaultdict(lambda: [0] * (len(_BUCKETS) + 2))
 
-    def observe(self, labels: Labels, seconds: float) -> None:
+    def observe(self, labels: Labels, milliseconds: list[float]) -> None:
         row = self._rows[labels]
-        row[bisect_left(_BUCKETS, seconds)] += 1
-        row[-1] += seconds
+        for bucket, count in collections.Counter(map(_bucket_of, milliseconds)).items():
+            row[bucket] += count
+        row[-1] += sum(milliseconds) / 1000
 
     def family(self) -> "Metric":
         from prometheus_client.core import HistogramMetricFamily
@@ -113,28 +117,27 @@ class Metrics:
         self._process = self._process or f"{gethostname()}-{token_hex(6)}"
         return self._process
 
-    def count(self, record: AuditRecord) -> None:
-        caller = record.caller or ""
-        outcome = record.outcome
-        for hop in record.hops:
-            self._count_hop(caller, record.provider, hop)
-        if outcome == "running":  # a long step hands on its hops so far, and is counted when it ends
-            return
-        self._requests[record.door, outcome] += 1
-        self._duration.observe((record.door,), (record.duration_ms or 0) / 1000)
-        if record.replay_of:
-            self._replays[caller,] += 1
-            return
-        if outcome in _REFUSALS:
-            self._refusals[caller, outcome, (record.hops[-1].rule if record.hops else record.rule) or ""] += 1
-        if record.observed_denial:
-            self._observed[caller, record.observed_denial] += 1
-        if record.write and record.delivery is Delivery.UNKNOWN:
-            self._unknown[caller,] += 1
-        if record.attempts and record.attempts > 1:
-            self._retries[caller,] += record.attempts - 1
-        if record.redacted:
-            self._redactions[record.provider or record.credential or "",] += 1
+    def count(self, records: Iterable[AuditRecord]) -> None:
+        """Count a batch. Most of its records have the same labels, and are added together."""
+        requests: defaultdict[Labels, list[float]] = defaultdict(list)
+        hops: defaultdict[tuple[str, str, str, int], list[float]] = defaultdict(list)
+        for record in records:
+            caller = record.caller or ""
+            for hop in record.hops:
+                credential = (record.provider or hop.credential) if hop.credential else ""  # not a connection
+                if hop.status:
+                    hops[caller, credential, hop.rule or "", hop.status].append(hop.duration_ms)
+                if hop.error and hop.error not in _REFUSALS:
+                    self._failures[credential, hop.rule or "", hop.error] += 1
+            if record.outcome != "running":  # a long step hands on its hops so far, and is counted at its end
+                requests[record.door, record.outcome].append(record.duration_ms or 0)
+                self._count_events(caller, record)
+        for labels, durations in requests.items():
+            self._requests[labels] += len(durations)
+            self._duration.observe(labels[:1], durations)
+        for (caller, credential, rule, status), durations in hops.items():
+            self._responses[caller, credential, _STATUS_LABELS[status]] += len(durations)
+            self._upstream.observe((credential, rule), durations)
 
     def exposition(self) -> bytes:
         from prometheus_client import ProcessCollector, generate_latest
@@ -171,14 +174,21 @@ class Metrics:
                 family.add_metric([key] if label else [], value)
             yield family
 
-    def _count_hop(self, caller: str, provider: str | None, hop: Hop) -> None:
-        credential = (provider or hop.credential) if hop.credential else ""  # never a connection's own id
-        rule = hop.rule or ""
-        if hop.status:
-            self._responses[caller, credential, _STATUS_LABELS[hop.status]] += 1
-            self._upstream.observe((credential, rule), hop.duration_ms / 1000)
-        if hop.error and hop.error not in _REFUSALS:
-            self._failures[credential, rule, hop.error] += 1
+    def _count_events(self, caller: str, record: AuditRecord) -> None:
+        if record.replay_of:
+            self._replays[caller,] += 1
+            return
+        if record.outcome in _REFUSALS:
+            rule = record.hops[-1].rule if record.hops else record.rule
+            self._refusals[caller, record.outcome, rule or ""] += 1
+        if record.observed_denial:
+            self._observed[caller, record.observed_denial] += 1
+        if record.write and record.delivery is Delivery.UNKNOWN:
+            self._unknown[caller,] += 1
+        if record.attempts and record.attempts > 1:
+            self._retries[caller,] += record.attempts - 1
+        if record.redacted:
+            self._redactions[record.provider or record.credential or "",] += 1
 
 
 class _Collected:

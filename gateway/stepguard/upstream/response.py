@@ -42,6 +42,7 @@ class Response:
     def __init__(self, context: RequestContext, url: Url, raw: RawResponse, hop: Hop) -> None:
         self.url = url  # without the credential, so that links resolved against it are too
         self.status = hop.status = raw.status
+        self.is_success = 200 <= raw.status < 300
         self.reason = raw.reason
         self.headers = raw.headers
         self.redactor: Redactor | None = None
@@ -70,8 +71,8 @@ class Response:
         self._raw.body = b""
 
     @property
-    def is_success(self) -> bool:
-        return 200 <= self.status < 300 and not self.is_stale
+    def content_type(self) -> str:
+        return self.headers.get("content-type", "")
 
     @property
     def fields(self) -> Fields:
@@ -120,13 +121,18 @@ class Response:
                 raise _too_large(limit)
             yield chunk
 
+    def take_whole(self, limit: int, keep: int | None) -> bytes | None:
+        """Give what `collect` would, if all of it arrived with the head and needs no work and no wait."""
+        body = self._raw.body
+        if not isinstance(body, bytes) or self._cut or self.is_coded:
+            return None
+        size = len(body)
+        fits = size <= limit and (keep is None or size <= keep)
+        return body if fits and self._context.reservation.try_reserve(size) else None
+
     async def collect(self, limit: int, keep: int = maxsize) -> tuple[bytes, int]:
         """Read the decoded body into the budget. Gives its first `keep` bytes, not redacted, and its size."""
-        context = self._context
-        body = self._raw.body
-        if isinstance(body, bytes) and len(body) <= min(limit, keep) and not (self._cut or self.is_coded):
-            await context.reserve(len(body))
-            return body, len(body)
+        reservation = self._context.reservation
         size = 0
         pieces = [b""]  # joined once: a growing buffer would be copied many times
         try:
@@ -134,7 +140,7 @@ class Response:
                 if size < keep:
                     piece = chunk[: keep - size]
                     pieces.append(pieces.pop() + piece if len(pieces[-1]) < _MIN_PIECE_BYTES else piece)
-                    await context.reserve(len(piece))
+                    await reservation.reserve(len(piece))
                 size += len(chunk)
             return b"".join(pieces), size
         finally:
@@ -167,13 +173,14 @@ class Response:
             with suppress(TimeoutError, StepError):
                 body = await self.peek(MAX_SEARCHED_BYTES)
         self.is_stale = bool(evaluate(stale_when, BufferedResponse(self.status, self.headers, body)))
+        self.is_success &= not self.is_stale
 
     async def peek(self, limit: int) -> bytes:
         """Give a body of up to `limit` bytes, decoded and not redacted. For a longer one, give nothing."""
         body = self._raw.body
         if not isinstance(body, bytes):
             length = self.headers.get("content-length")
-            if float(length or 0) > limit or "event-stream" in self.headers.get("content-type", ""):
+            if float(length or 0) > limit or "event-stream" in self.content_type:
                 return b""
             async with asyncio.timeout(None if length else _WORTH_PEEKING_SECONDS):
                 while len(self._read_ahead) <= limit and (chunk := await body.read()):
@@ -195,24 +202,31 @@ class Response:
                     while size < _WORTH_DRAINING_BYTES and (data := await stream.read()):
                         size += len(data)
 
-    async def redact_with(self, redactor: Redactor) -> None:
-        """Redact the head now, and the body when it is read."""
+    def set_redactor(self, redactor: Redactor) -> bool:
+        """Have the body redacted when it is read. Says whether the head needs `redact_head`."""
         self.redactor = redactor
-        if self.reason != b"OK" or redactor.may_contain(self._lines):
-            search = BodyRedactor(redactor, self._context)
-            self.reason = await search.redact(self.reason)
-            self._lines = await search.redact(self._lines)
-            self.is_redacted = self._lines != self._raw.fields or self.reason != self._raw.reason
-        if self.is_redacted or "set-cookie" in self.headers:  # a session is a credential too
+        return self.reason != b"OK" or "set-cookie" in self.headers or redactor.may_contain(self._lines)
+
+    async def redact_head(self) -> None:
+        """Replace each echo in the head, and drop its cookies: a session is a credential too."""
+        assert self.redactor is not None
+        search = BodyRedactor(self.redactor, self._context)
+        self.reason = await search.redact(self.reason)
+        self._lines = await search.redact(self._lines)
+        self.is_redacted = self._lines != self._raw.fields or self.reason != self._raw.reason
+        if self.is_redacted or "set-cookie" in self.headers:
             self._replace_fields((b"set-cookie",), [])
 
-    def narrow_to(self, cut: Cut) -> None:
-        """Make this the response for one part of its body."""
+    def narrow_to(self, cut: Cut | None) -> None:
+        """Make this the response for one part of its body. None leaves it whole."""
+        if cut is None:
+            return
         self._cut = cut
         own = [(b"Content-Range", cut.content_range.encode()), (b"Content-Length", b"%d" % cut.length)]
         self._replace_fields((b"content-range", b"content-length", *DIGEST_HEADERS), own)
         if not cut.length:
             self.status = 416
+            self.is_success = False
             self.reason = b"Range Not Satisfiable"
 
     def _replace_fields(self, lower_names: tuple[bytes, ...], added: Fields) -> None:

@@ -1,4 +1,4 @@
-"""Sends one hop: authorise, wait for its turn, add the credential, send, and redial once if that is safe."""
+"""Sends one hop: authorise, wait for its turn, add the credential, send, and redact the head."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -11,14 +11,15 @@ from msgspec.structs import replace
 
 from stepguard.credentials.credential import CallerRefusedError, Credential
 from stepguard.errors import Code, StepError
-from stepguard.http.pool import MAX_IDLE_SECONDS
-from stepguard.http.transport import RawResponse, StaleConnectionError, TransportOptions
+from stepguard.http.client import MAX_IDLE_SECONDS
+from stepguard.http.transport import TransportOptions
 from stepguard.messages import USER_AGENT, BufferedResponse, ClientCertificate, Request
 from stepguard.net.guard import Addresses
+from stepguard.net.tls import TlsSettings
 from stepguard.policy.rules import Rule
 from stepguard.runtime.context import RequestContext
 from stepguard.telemetry.audit import Hop, elapsed_ms
-from stepguard.upstream.ranges import Range, cut_for, has_range, widen_range
+from stepguard.upstream.ranges import RANGE_HEADERS, Range, cut_for, widen_range
 from stepguard.upstream.response import Response
 from stepguard.url import Url
 
@@ -66,7 +67,8 @@ async def authorise(context: RequestContext, request: Request, attempt: int = 1)
     if not verdict.allowed:
         by = f"The rule {verdict.name} denies" if verdict.rule else "No rule allows"
         raise StepError(Code.POLICY_DENIED, f"{by} this request.")
-    addresses = await context.snapshot.guard.check(url.origin, context.caller)
+    guard = context.snapshot.guard
+    addresses = guard.cached(url.origin, context.caller) or await guard.check(url.origin, context.caller)
     return Route(verdict.rule, addresses, hop, verdict.limited_by)
 
 
@@ -108,28 +110,37 @@ async def _send_now(
     limiter: "Limiter | None" = None,
 ) -> Response:
     credential = options.credential
+    certificate = options.certificate
     signed = request
     asked_range = None
     if credential is not None:
         route.hop.credential = credential.id
-        signed, asked_range = await _add_credential(context, request, credential)
-        if options.after_credential is not None:
-            signed = options.after_credential(signed)
+        certificate = credential.client_certificate
+        if credential.has_token:
+            send_for_token = _send_if_allowed if credential.has_foreign_token_url else send_token_request
+            await credential.fetch_token_if_due(partial(send_for_token, context))
+        signed, asked_range = _with_credential(request, credential)
+        if credential.placement.signer is not None or options.after_credential is not None:
+            signed = await _sign(signed, credential, options)
     if limiter is not None:
         limiter.admit()
-    raw, hop = await _transmit(context, route, signed, options)
-    response = Response(context, request.url, raw, hop)
+
+    tls = TlsSettings(context.snapshot.trust, certificate)
+    may_repeat = not options.is_write and options.transport.upload is None
+    progress = _HopProgress(context, route.hop, options)
+    raw = await context.gateway.transport.request(
+        signed, route.addresses, tls, MAX_IDLE_SECONDS if may_repeat else None, options.transport, progress
+    )
+
+    response = Response(context, request.url, raw, progress.hop)
     try:
-        if credential is not None and credential.stale_when is not None:
-            await response.judge(credential.stale_when)
-        if credential is not None and (raw.status == 401 or response.is_stale):
-            response.has_new_token = credential.rejected(signed, context.caller)
-        if echoed := credential or options.redacted_credential:
-            await response.redact_with(echoed.redactor)
-        hop.note_provider_id(response.headers)
-        is_part = raw.status == 206 and credential is not None and request.method != "HEAD"
-        if is_part and (cut := cut_for(request, asked_range, raw.headers)):
-            response.narrow_to(cut)
+        if credential is not None and (raw.status == 401 or credential.stale_when is not None):
+            await _evict_if_refused(context, response, credential, signed)
+        if (echoed := credential or options.redacted_credential) and response.set_redactor(echoed.redactor):
+            await response.redact_head()
+        progress.hop.note_provider_id(response.headers)
+        if raw.status == 206 and credential is not None and request.method != "HEAD":
+            response.narrow_to(cut_for(request, asked_range, raw.headers))
         if limiter is not None:
             # A stale token says no more about the provider than a 401 does.
             await limiter.on_response(401 if response.is_stale else raw.status, raw.headers)
@@ -137,6 +148,29 @@ async def _send_now(
         with response:
             raise
     return response
+
+
+def _with_credential(request: Request, credential: Credential) -> tuple[Request, Range | None]:
+    """Give the request to sign, and the byte range that the caller asked for if that had to be widened."""
+    asked = None
+    has_range = not RANGE_HEADERS.isdisjoint([name.lower() for name, _ in request.headers])
+    if has_range and request.method == "GET":  # on a write, a range says where its bytes go
+        request, asked = widen_range(request, credential.redactor.reach)
+    return credential.placement.put_on(request, credential.spec.header_names), asked
+
+
+async def _sign(placed: Request, credential: Credential, options: SendOptions) -> Request:
+    signed = await credential.sign(placed)
+    return signed if options.after_credential is None else options.after_credential(signed)
+
+
+async def _evict_if_refused(
+    context: RequestContext, response: Response, credential: Credential, sent: Request
+) -> None:
+    if credential.stale_when is not None:
+        await response.judge(credential.stale_when)
+    if response.status == 401 or response.is_stale:
+        response.has_new_token = credential.rejected(sent, context.caller)
 
 
 class _HopProgress(Struct, gc=False):
@@ -153,50 +187,16 @@ class _HopProgress(Struct, gc=False):
         if self.options.idle_seconds is not None:
             self.context.scope.extend(self.options.idle_seconds)
 
+    def on_redial(self, error: StepError) -> None:
+        context = self.context
+        context.record.note_hop_failure(error, context.started)
+        self.hop = replace(
+            self.hop, start_ms=elapsed_ms(context.started), address=None, error=None, cause=None
+        )
+        context.record.hops.append(self.hop)
+
     def on_answered(self, status: int) -> None:
         self.context.delivery.answered(self.options.is_write, status)
-
-
-async def _add_credential(
-    context: RequestContext, request: Request, credential: Credential
-) -> tuple[Request, Range | None]:
-    """Give the request to send, and the byte range that the caller asked for if that had to be widened."""
-    send_for_token = partial(
-        _send_if_allowed if credential.has_foreign_token_url else send_token_request, context
-    )
-    signed = await credential.apply(request, send_for_token)
-    if request.method != "GET" or not has_range(request):  # on a write, a range says where its bytes go
-        return signed, None
-    # Only now is a fetched token known, and with it how long an echo can be.
-    headers, asked = widen_range(request.headers, credential.redactor.reach)
-    return await credential.apply(replace(request, headers=headers), send_for_token), asked
-
-
-async def _transmit(
-    context: RequestContext, route: Route, request: Request, options: SendOptions
-) -> tuple[RawResponse, Hop]:
-    """Give the response, and the audit entry of the hop that got it."""
-    certificate = options.credential.client_certificate if options.credential else options.certificate
-    trust = context.snapshot.trust
-    tls = trust.cached_context(certificate) or await trust.load_context(certificate)
-    may_repeat = not options.is_write and options.transport.upload is None
-    max_idle = MAX_IDLE_SECONDS if may_repeat else None
-    hop = route.hop
-    while True:
-        progress = _HopProgress(context, hop, options)
-        try:
-            raw = await context.gateway.transport.request(
-                request, route.addresses, tls, max_idle, options.transport, progress
-            )
-        except StaleConnectionError as error:  # RFC 9112, section 9.3.1
-            if not may_repeat:
-                raise
-            context.record.note_hop_failure(error, context.started)
-            hop = replace(hop, start_ms=elapsed_ms(context.started), address=None, error=None, cause=None)
-            context.record.hops.append(hop)
-            max_idle = 0
-        else:
-            return raw, hop
 
 
 async def send_token_request(

@@ -35,9 +35,9 @@ BEFORE_SENDING = [
     "stepguard.runtime.budget.Budget.admit",
     "stepguard.policy.policy.Policy.credential_for",
     "stepguard.policy.rules.Rulebook.judge",
-    "stepguard.net.guard.Guard.check",
+    "stepguard.net.guard.Guard.cached",
     "stepguard.policy.policy.HeaderRules.strip",
-    "stepguard.credentials.credential.Credential.apply",
+    "stepguard.credentials.placement.Placement.put_on",
     "stepguard.http.client.ConnectionPool.take",
 ]
 AFTER_SENDING = [

@@ -24,6 +24,7 @@ class StandardWebhooksSpec(CredentialSpec, frozen=True, kw_only=True, tag="stand
 
     secret_fields = ("secret", "previous_secret")
     id_header = "webhook-id"
+    follows_redirects = False  # a redirect could turn the event into a signed, empty GET
     needs_body = True
     header_names = frozenset({"webhook-timestamp", "webhook-signature"})
 

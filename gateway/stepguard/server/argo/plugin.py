@@ -73,7 +73,7 @@ class RunningStep:
         except Exception as error:
             return self.context.as_problem(error)
         else:
-            self.context.hold_only(len(response))
+            self.context.reservation.resize(len(response))
             return response
         finally:
             _audit(self.context, task)
@@ -181,7 +181,7 @@ async def _authenticate(call: RequestContext, token: str | None) -> None:
 
 async def _plan(context: RequestContext, task: protocol.Task, client: ServerConnection) -> Plan:
     context.admit(client.opened)
-    context.take(len(task.step))
+    context.reservation.take(len(task.step))
     plan = await plan_step(context, task.step)
     protocol.check_task(task, plan, context.gateway.state.is_durable)
     return plan

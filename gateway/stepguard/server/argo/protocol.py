@@ -70,7 +70,7 @@ def read_task(data: bytes) -> Task | None:
 def check_task(task: Task, plan: Plan, is_durable: bool) -> None:
     """Refuse a step that is unsafe under Argo, which repeats a call after a lost response or a restart."""
     faults = []
-    if plan.is_write and plan.step.operation_id is None:
+    if plan.is_write and plan.ids.operation_id is None:
         message = f"Argo may repeat a call, so a {plan.method} needs an id that is the same on every try."
         faults.append(Fault(field="operation_id", code="required", message=message))
     if plan.is_write and not (is_durable or plan.idempotent):

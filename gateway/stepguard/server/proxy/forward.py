@@ -1,7 +1,6 @@
 """Forwards one request of a client: judges it, sends it with its credential, and passes the response back."""
 
 from collections.abc import AsyncIterator
-from contextlib import nullcontext
 
 from stepguard.bodies.codings import Decompressor
 from stepguard.credentials.credential import Credential
@@ -72,7 +71,7 @@ class ForwardHandler(ProxyHandler):
             check_request(head, url.origin)
             if selected is not None:
                 name = await usable_credential(context.credentials, selected, url.origin)
-            context.bind(url.origin)
+            context.reservation.bind(url.origin)
             route = await authorise(context, Request(head.method, url, head.headers))
             if name is None and route.rule is not None and route.rule.credential is not None:
                 name = await usable_credential(context.credentials, route.rule.credential, url.origin)
@@ -94,16 +93,15 @@ class ForwardHandler(ProxyHandler):
         self.context.scope.extend(IDLE_SECONDS)
         while chunk := await stream.read():
             _check_size(stream.received)
-            self.context.take(len(chunk))
+            self.context.reservation.take(len(chunk))
             chunks.append(chunk)
             self.context.scope.extend(IDLE_SECONDS)
         return b"".join(chunks)
 
     async def _stream_body(self) -> AsyncIterator[bytes]:
-        reservation = self.context.reservation
         while chunk := await self.stream.read():
             self.context.scope.extend(IDLE_SECONDS)
-            with reservation.stall() if reservation else nullcontext():  # until the server has taken it
+            with self.context.reservation.stall():  # until the server has taken it
                 yield chunk
 
     async def _pass_back(self, response: Response) -> None:
@@ -121,7 +119,7 @@ class ForwardHandler(ProxyHandler):
             await self._pipe(response.stream, response.url)
             return
         await self._wait_for_client()
-        stream.is_last |= not self.context.gateway.keeps_connection(stream.connection_opened)
+        stream.is_last |= not self.context.gateway.watchdog.keeps_connection(stream.connection_opened)
         if response.stream is None and not decode:
             body = await response.masked()
             self.context.record.response_bytes = len(body)

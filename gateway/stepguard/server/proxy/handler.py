@@ -138,7 +138,8 @@ class ProxyHandler(ABC):
     async def _wait_for_client(self) -> None:
         """Wait until the client has taken all that was written."""
         if not self.stream.flush():
-            await self.context.stall(self.stream.drain())
+            with self.context.reservation.stall():
+                await self.stream.drain()
 
     async def _pipe(self, server: BodyStream, url: Url, first: bytes = b"") -> None:
         """Copy bare bytes both ways until either side ends."""
@@ -165,7 +166,8 @@ class ProxyHandler(ABC):
                 context.act_as(context.caller)
                 await self._authorise_again(url)
             context.scope.extend(IDLE_SECONDS)
-            await context.stall(server.write(data))
+            with context.reservation.stall():
+                await server.write(data)
             data = await self.stream.read()
         await server.flush()
 
@@ -206,7 +208,9 @@ class ProxyHandler(ABC):
         if record.problem_status:
             record.problem_status = problem.status
         is_locked_out = problem.status == 407 and stream.target is not None  # until its next CONNECT
-        stream.is_last |= is_locked_out or not context.gateway.keeps_connection(stream.connection_opened)
+        stream.is_last |= is_locked_out or not context.gateway.watchdog.keeps_connection(
+            stream.connection_opened
+        )
         body = encode(problem)
         fields.append((REQUEST_ID, record.request_id.encode()))
         reason = f"{problem.title} ({problem.code})"  # all that most clients show of a refused CONNECT

@@ -6,11 +6,10 @@ from msgspec import Struct
 
 from stepguard.credentials.spec import CredentialSpec
 from stepguard.errors import Code, ProblemError, StepError
-from stepguard.messages import CONTROL_IN_VALUE, METHODS_WITH_BODY, TOKEN, Headers
+from stepguard.messages import CONTROL_CHARACTER, CONTROL_IN_VALUE, METHODS_WITH_BODY, TOKEN, Headers
 from stepguard.policy.policy import Policy, fold
 from stepguard.policy.rules import Rule
 from stepguard.runtime.context import CredentialLookup
-from stepguard.steps.headers import CONTROL_CHARACTER
 from stepguard.steps.planner import NO_SUCH_CREDENTIAL
 from stepguard.url import Origin, Url, UrlError, parse_origin, parse_url
 

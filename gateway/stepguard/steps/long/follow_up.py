@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from copy import copy
 from math import inf
 from typing import Any, Self
@@ -19,19 +18,17 @@ from stepguard.errors import Code, StepError
 from stepguard.json_values import decode_members, encode
 from stepguard.redaction.bodies import BodyRedactor
 from stepguard.redaction.redactor import REDACTED
-from stepguard.runtime.budget import Reservation
 from stepguard.runtime.context import DeliveryLog, RequestContext
-from stepguard.steps.attempts import Attempt, Attempts, revocation, send_with_retries, status_error
+from stepguard.steps.attempts import Attempt, revocation, send_with_retries, status_error
 from stepguard.steps.files import Download
 from stepguard.steps.long.next_page import as_scalar
 from stepguard.steps.long.signs import is_true_by_absence, overlooked_state
 from stepguard.steps.plan import Loops, Plan
-from stepguard.steps.report import links_of, make_result
+from stepguard.steps.report import links_of, make_result, parse_body, plain_json
 from stepguard.steps.result import Result
 from stepguard.upstream.response import Response
 from stepguard.url import Url, UrlError, resolve_reference
 from stepguard.workers.jobs import Evaluate
-from stepguard.workers.parser import plain_json
 
 _NOT_DOCUMENTS = ("text", "binary", "pdf")
 _HEADER_NAMES = re.compile(r'\b(headers|links)\s*\.\s*"?([\w-]+)').findall
@@ -92,13 +89,13 @@ class FollowUp:
         self.is_redacted = False
         self._step = step
         self._is_first = is_first
-        self._attempts = Attempts(Attempt(None), [])
+        self._attempt = Attempt(None)
         self._parsed: ParsedBody | None = None
         self._is_kept = False
         self._context = context = copy(step)
         context.scope = step.scope.open_child()
         context.record = replace(step.record, hops=[], write=step.record.write and plan.method != "GET")
-        context.reservation = step.reservation and _PartOfReservation(step.reservation)
+        context.reservation = step.reservation.part()
         if not is_first:
             context.delivery = DeliveryLog()
             context.snapshot = step.gateway.snapshot.for_caller(step.caller)  # the rules that hold now
@@ -110,8 +107,8 @@ class FollowUp:
         own = self._context
         self._step.scope.close_child(own.scope)
         if not self._is_kept:
-            own.unreserve(own.reserved_bytes)
-        last = self._attempts.last
+            own.unreserve(own.reservation.size)
+        last = self._attempt
         record = self._step.record
         record.hops += own.record.hops
         record.rule = own.record.rule
@@ -119,14 +116,14 @@ class FollowUp:
         record.observed_denial = own.record.observed_denial or record.observed_denial
         record.status = last.response.status if last.response else None
         record.response_bytes = (record.response_bytes or 0) + last.size
-        record.attempts = (record.attempts or 1) + max(len(self._attempts.log) - 1, 0)
+        record.attempts = (record.attempts or 1) + max(len(self._attempt.log) - 1, 0)
         record.redacted |= self.is_redacted or own.record.redacted
 
     @property
     def response(self) -> Response:
         """The final response, after `send` has returned."""
-        assert self._attempts.last.response is not None
-        return self._attempts.last.response
+        assert self._attempt.response is not None
+        return self._attempt.response
 
     @property
     def get_url(self) -> Url | None:
@@ -144,12 +141,9 @@ class FollowUp:
             context.scope.check_may_continue()
             if revoked := await revocation(context, plan):
                 raise revoked
-        credential = context.credentials.credential(plan.credential_id) if plan.credential_id else None
-        request = plan.request(context.caller, context.record.request_id)
         if plan.reading.keep_bytes is not None:  # expressions need all of a body that the profile cuts
             plan = replace(plan, reading=replace(plan.reading, keep_bytes=None))
-        self._attempts = await send_with_retries(context, plan, request, credential, download, deadline)
-        last = self._attempts.last
+        self._attempt = last = await send_with_retries(context, plan, download, deadline)
         if error := (status_error(last.response) if plan.fail_on_error_status else None) or last.error:
             raise error
         self.is_redacted = self.response.is_redacted
@@ -239,7 +233,7 @@ class FollowUp:
 
     async def save_body(self, download: Download) -> None:
         """Write a body that was read into memory to the file."""
-        body = self._attempts.last.body
+        body = self._attempt.body
         redactor = self.response.redactor
         if redactor and await BodyRedactor(redactor, self._context).contains(body):
             raise echo_error()
@@ -248,52 +242,23 @@ class FollowUp:
     async def result(self, download: Download | None = None) -> Result:
         """Make this response the step's result. Its memory stays counted."""
         self._is_kept = True
-        return await make_result(self._context, self.plan, self._attempts, download)
+        return await make_result(self._context, self.plan, self._attempt, download)
 
     async def failure(self, error: StepError) -> Result:
         """Make the result of a step that fails at this request."""
         # The error's frames would hold this object, and the body, in a cycle.
-        last = replace(self._attempts.last, error=error.with_traceback(None))
-        self._attempts = Attempts(last, self._attempts.log)
+        self._attempt = replace(self._attempt, error=error.with_traceback(None))
         return await self.result()
 
     async def _parse(self, options: ParseOptions) -> ParsedBody:
-        context = self._context
-        body = self._attempts.last.body
-        content_type = self.response.headers.get("content-type", "")
-        redactor = self.response.redactor
-        if parsed := plain_json(body, content_type, options, redactor):
-            return parsed
-        with context.scope.until():
-            return await context.gateway.body_parser.read(body, content_type, options, redactor, context)
+        response = self.response
+        at_once = plain_json(self._attempt.body, response.content_type, options, response.redactor)
+        return at_once or await parse_body(self._context, options, self._attempt, response)
 
     async def _refuse_echo(self, data: bytes) -> None:
         redactor = self.response.redactor
         if redactor and await BodyRedactor(redactor, self._context).redact(data) != data:
             raise echo_error()
-
-
-class _PartOfReservation(Reservation):
-    """Reserves from the step's reservation, and knows how much of that is its own."""
-
-    def __init__(self, whole: Reservation) -> None:
-        self._whole = whole
-        self._size = 0
-
-    @property
-    def size(self) -> int:
-        return self._size
-
-    async def reserve(self, size: int) -> None:
-        await self._whole.reserve(size)
-        self._size += size
-
-    def unreserve(self, size: int) -> None:
-        self._whole.unreserve(size)
-        self._size -= size
-
-    def stall(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return self._whole.stall()
 
 
 def document_options(options: ParseOptions) -> ParseOptions:

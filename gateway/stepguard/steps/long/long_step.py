@@ -59,7 +59,7 @@ async def _end_job(step: LongStep, result: Result) -> Result:
         if (step.context.record.status or 0) < 400:
             await _settle(step, result)
     elif result.is_running:
-        error.retryable = plan.step.operation_id is not None
+        error.retryable = plan.ids.operation_id is not None
     else:
         error.message = f"The job was started, but it could not be followed to its end. {error.message}"
         error.retryable &= plan.is_journalled or plan.is_resubmittable

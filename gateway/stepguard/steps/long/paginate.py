@@ -166,7 +166,7 @@ class Pagination:
             page.next = self._next(request, found)
         if self._pager.pages == 0 or (source is not None and page.next is None):
             page.outline |= request.head_outline()
-        self._context.hold_only(self._context.reserved_bytes + len(page.lines))
+        self._context.reservation.resize(self._context.reservation.size + len(page.lines))
         return page
 
     def _check_for_error(self, found: Evaluation, rows: int) -> None:
