@@ -124,6 +124,14 @@ def test_a_refusal_names_its_cause_and_no_address_and_nothing_goes_around(world,
     assert world.api.connections == 0
 
 
+def test_a_proxy_that_is_down_opens_no_breaker(world, proxy):
+    gateway = world.gateway(proxy.policy(rules=[{"name": "all", "action": "allow", "breaker": True}]))
+    codes = {gateway.step(world.api.url, retry={"max_attempts": 1})["error"]["code"] for _ in range(8)}
+    assert codes == {"connect_failed"}
+    with proxy.running():
+        assert gateway.step(world.api.url)["ok"]
+
+
 def test_the_password_rotates_and_never_shows(world, proxy):
     wrong = "old-Zq81xKd93mW7f"
     world.api.on("/", reply(headers={"Connection": "close"}))
@@ -165,7 +173,7 @@ def test_the_password_may_be_sealed_to_its_proxy(world, proxy):
 def test_start_up_says_that_https_proxy_is_ignored(world):
     gateway = world.gateway(env={"HTTPS_PROXY": f"http://robot:{PASSWORD}@127.0.0.1:{world.other.port}"})
     assert gateway.step(world.api.url)["ok"]
-    assert "HTTPS_PROXY is set, and is ignored" in gateway.stderr
+    eventually(lambda: "HTTPS_PROXY is set, and is ignored" in gateway.stderr)
     assert (world.other.connections, PASSWORD in gateway.stderr) == (0, False)
 
 

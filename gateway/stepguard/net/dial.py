@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from stepguard.errors import Code, StepError
 from stepguard.net.guard import Addresses, CheckedAddress
-from stepguard.net.onward import OnwardProxy, TargetRefusedError
+from stepguard.net.onward import OnwardProxy, OnwardProxyError, TargetRefusedError
 from stepguard.net.sessions import Resumable, SessionCache, session_expiry
 from stepguard.net.tls import Handshaker, describe_failure
 from stepguard.url import Origin
@@ -109,7 +109,7 @@ async def _open_tunnel(proxy: OnwardProxy, address: CheckedAddress) -> socket.so
             raise
     except OSError as error:
         message = "Cannot connect to the onward proxy. Check network.proxy.url, or retry later."
-        raise StepError(Code.CONNECT_FAILED, message, cause=repr(error)) from None
+        raise OnwardProxyError(Code.CONNECT_FAILED, message, cause=repr(error)) from None
     return sock
 
 

@@ -26,6 +26,10 @@ class TargetRefusedError(StepError):
     """The proxy gave no tunnel to one address. It may give one to another."""
 
 
+class OnwardProxyError(StepError):
+    """The proxy itself cannot be used. That says nothing about the server behind it."""
+
+
 class OnwardProxy:
     """An HTTP proxy that the operator has named. Its own address is not judged by the guard."""
 
@@ -42,13 +46,13 @@ class OnwardProxy:
         """Resolve the proxy's host. Raises StepError."""
         if self._password_failure is not None:
             message = "The onward proxy's password is missing or unusable. Check network.proxy.password."
-            raise StepError(Code.CONNECT_FAILED, message, cause=self._password_failure)
+            raise OnwardProxyError(Code.CONNECT_FAILED, message, cause=self._password_failure)
         if self.url.literal is not None:
             return (self.url.literal,)
         resolution = self._resolver.cached(self.url.host) or await self._resolver.look_up(self.url.host)
         if not resolution.addresses:
             message = "The onward proxy's name has no address. Write its full name in network.proxy.url."
-            raise StepError(Code.CONNECT_FAILED, message)
+            raise OnwardProxyError(Code.CONNECT_FAILED, message)
         return resolution.addresses
 
     async def ask_for_tunnel(self, sock: socket.socket, ip: str, port: int) -> None:
@@ -78,7 +82,7 @@ async def _read_status(sock: socket.socket) -> int:
     if (line := _STATUS_LINE.match(head)) and _END_OF_HEAD.search(head):
         return int(line[1])
     message = "The onward proxy gave no HTTP response to CONNECT. Check network.proxy.url."
-    raise StepError(Code.CONNECT_FAILED, message)
+    raise OnwardProxyError(Code.CONNECT_FAILED, message)
 
 
 def _refusal(status: int) -> StepError:
@@ -87,7 +91,7 @@ def _refusal(status: int) -> StepError:
         message = (
             f"The onward proxy refused the login ({status}). Check network.proxy's username and password."
         )
-        return StepError(Code.CONNECT_FAILED, message)
+        return OnwardProxyError(Code.CONNECT_FAILED, message)
     if status == 403:
         message = "The onward proxy denies this destination (403). It must allow CONNECT to IP addresses."
         return TargetRefusedError(Code.POLICY_DENIED, message)

@@ -11,6 +11,7 @@ from stepguard.credentials.credential import Credential
 from stepguard.errors import Code, StepError
 from stepguard.json_values import encode
 from stepguard.messages import retry_after
+from stepguard.net.onward import OnwardProxyError
 from stepguard.policy.rules import Rate, Rule
 from stepguard.runtime.context import RequestContext
 from stepguard.runtime.rule_limits import CircuitKey, Health
@@ -147,7 +148,7 @@ class Limiter:
         if not isinstance(error, StepError):  # a deadline arrives here as a cancellation
             timed_out = self._admitted_at + _MIN_TIMEOUT_SECONDS < self._context.scope.deadline <= monotonic()
             return Health.FAILING if timed_out else Health.UNKNOWN
-        if error.code in _NO_CONNECTION:
+        if error.code in _NO_CONNECTION and not isinstance(error, OnwardProxyError):
             # A client certificate can fail a handshake, and so can what a request does once it is connected.
             is_own = self._has_certificate or self._hop.address is not None
             return Health.FAILING if is_own else Health.UNREACHABLE
