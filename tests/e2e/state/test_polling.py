@@ -17,6 +17,8 @@ QUICK = {"interval_seconds": 0.01}
 BY_STATE = QUICK | {"until": "body.state == 'done'", "fail_when": "body.state == 'failed'"}
 ACCEPTED = reply(status=202, headers={"Location": "/jobs/7"})
 RUNNING = reply({"state": "running"})
+FAILED = reply({"state": "failed"})
+ONLY_FAIL_WHEN = {"fail_when": BY_STATE["fail_when"]}
 DONE = reply({"state": "done", "file": "/files/7"})
 
 
@@ -50,6 +52,11 @@ def test_a_response_that_is_not_202_needs_no_poll(gateway, api):
     assert calls(api) == ["POST /jobs"]
 
 
+def test_a_write_that_is_itself_refused_is_not_polled(gateway, api):
+    result = gateway.step(api.on("/jobs", reply(status=429)), method="POST", poll=BY_STATE)
+    assert (result["error"]["status"], calls(api)) == (429, ["POST /jobs"])
+
+
 def test_until_does_not_judge_the_response_that_starts_the_job(gateway, api):
     api.on("/jobs/7", reply(status=404), DONE)
     poll = QUICK | {"url": "join('', ['/jobs/', to_string(body.id)])", "until": "status == `200`"}
@@ -73,7 +80,7 @@ def test_a_get_without_location_polls_itself_and_obeys_retry_after(gateway, api)
         (reply({"url": "/jobs/7"}), DONE, {"url": "body.ulr"}, "bad_response"),
         (reply(status=202, headers={"Location": "https://other.test/"}), DONE, QUICK, "redirect_refused"),
         (reply(status=202, headers={"Location": f"/jobs/7?t={TOKEN}"}), DONE, QUICK, "secret_in_response"),
-        (ACCEPTED, reply({"state": "failed"}), BY_STATE, "error_body"),
+        (ACCEPTED, FAILED, BY_STATE, "error_body"),
         (ACCEPTED, reply({"error": {"code": 3}}), QUICK | {"fail_when": "body.error"}, "error_body"),
         (
             ACCEPTED,
@@ -81,6 +88,9 @@ def test_a_get_without_location_polls_itself_and_obeys_retry_after(gateway, api)
             QUICK | {"until": "body.state != 'running'"},
             "response_not_parsed",
         ),
+        (ACCEPTED, FAILED, QUICK | {"fail_when": "body.stat == 'failed'"}, "response_not_parsed"),
+        (ACCEPTED, reply({"job": {"state": "failed"}}), QUICK | ONLY_FAIL_WHEN, "response_not_parsed"),
+        (ACCEPTED, reply({"error": {"code": 3}}), QUICK | {"fail_when": "body.eror"}, "response_not_parsed"),
         (ACCEPTED, RUNNING, QUICK | {"until": "body.state"}, "response_not_parsed"),
         (ACCEPTED, RUNNING, BY_STATE | {"max_seconds": 0.1}, "still_running"),
         (ACCEPTED, None, BY_STATE | {"max_seconds": 0.1}, "still_running"),
@@ -260,8 +270,23 @@ def test_an_expression_that_gives_no_url_says_so(gateway, api, poll, advice):
     assert advice in result["error"]["message"]
 
 
-def test_a_write_that_redirects_to_its_job_is_polled_there(gateway, api):
-    api.on("/jobs/7", RUNNING, RUNNING, DONE)
+@pytest.mark.parametrize(
+    ("fail_when", "last"),
+    [
+        ("body.stat == 'failed'", {"state": "done"}),
+        ("body.error", {"rows": {"error": 3}}),
+        ("body.error", {"errors": []}),
+    ],
+)
+def test_a_similar_key_that_shows_no_failure_ends_the_job(gateway, api, fail_when, last):
+    api.on("/jobs/7", reply({"errors": ["row 3"]}, 202), reply(last))
+    result = gateway.step(api.on("/jobs", ACCEPTED), method="POST", poll=QUICK | {"fail_when": fail_when})
+    assert result["output"]["body"] == last
+
+
+@pytest.mark.parametrize("first", [RUNNING, reply(status=429), reply(status=503)])
+def test_a_write_that_redirects_to_its_job_is_polled_there(gateway, api, first):
+    api.on("/jobs/7", first, RUNNING, DONE)
     result = gateway.step(api.on("/jobs", redirect("/jobs/7", 303)), method="POST", poll=BY_STATE)
     assert (result["output"]["body"]["state"], starts(api)) == ("done", 1)
 

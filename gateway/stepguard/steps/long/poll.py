@@ -14,9 +14,10 @@ from stepguard.errors import Code, StepError
 from stepguard.json_values import NULL
 from stepguard.messages import retry_after
 from stepguard.steps.files import Download
-from stepguard.steps.long.follow_up import FollowUp, LongStep, document_options
+from stepguard.steps.long.follow_up import Evaluation, FollowUp, LongStep, document_options
 from stepguard.steps.long.next_page import is_empty
 from stepguard.steps.long.paginate import Pagination, not_ready_error
+from stepguard.steps.long.signs import with_similar_keys
 from stepguard.steps.plan import Plan
 from stepguard.steps.report import empty_result
 from stepguard.steps.result import Failure, Result
@@ -88,7 +89,14 @@ class Polling:
     async def _send_first(self, request: FollowUp) -> Result:
         settings = self._settings
         download = self._download_for(settings.url)
-        response = await request.send(download=download)
+        try:
+            response = await request.send(download=download)
+        except StepError as error:
+            # A write has redirected to its job, so the job exists, although it cannot be read just now.
+            is_busy = error.code is Code.ERROR_STATUS and (error.status == 429 or (error.status or 0) >= 500)
+            if is_busy and settings.url is None and request.plan.method != "GET" and request.get_url:
+                return self._running(request.get_url, request.response)
+            raise
         if not response.is_success:
             return await request.result()
         url = await self._job_url(request)
@@ -131,19 +139,13 @@ class Polling:
         if fail_when is not None and not request.can_evaluate(fail_when):
             fail_when = None  # the job's result may be a file
         found = await request.evaluate({"until": until, "fail_when": fail_when})
-        if not is_empty(failed := found.values.get("fail_when", NULL)) and bytes(failed) not in _NOT_FAILED:
+        if _has_failed(found):
             raise StepError(Code.ERROR_BODY, "The job has failed: its response meets poll.fail_when.")
-        if until is None:
-            return not is_accepted
-        if not request.can_evaluate(until) and (is_accepted or not request.response.is_success):
-            return False
-        request.check_can_evaluate("poll.until", until)
-        verdict = bytes(found.values.get("until", NULL))
-        if verdict not in (b"true", b"false", b"null"):
-            raise not_parsed("poll.until must give true or false. Write a comparison.")
-        if verdict == b"true" and request.response.is_success:
-            found.check_condition("poll.until", until)
-        return verdict == b"true"
+        has_ended = not is_accepted if until is None else _meets_until(request, found, until)
+        corrected = with_similar_keys(found.outline, fail_when) if has_ended and fail_when else None
+        if corrected and _has_failed(await request.evaluate({"fail_when": corrected})):
+            raise not_parsed(f"poll.fail_when has a name that the response lacks. Did you mean {corrected}?")
+        return has_ended
 
     async def _finish(self, last: FollowUp, url: Url | None, written: Download | None) -> Result:
         """Make the result of a job that has ended. `written` has the last response's body, if it is given."""
@@ -202,3 +204,21 @@ class Polling:
         message = f"The job is still running (poll.max_seconds = {seconds:g}). Raise it, or check poll.until."
         error = Failure(Code.STILL_RUNNING, message, retryable=True, retry_after_seconds=delay)
         return replace(empty_result(self._step.context, self._step.plan, 1), error=error, links={"poll": url})
+
+
+def _has_failed(found: Evaluation) -> bool:
+    value = found.values.get("fail_when", NULL)
+    return not is_empty(value) and bytes(value) not in _NOT_FAILED
+
+
+def _meets_until(request: FollowUp, found: Evaluation, until: str) -> bool:
+    response = request.response
+    if not request.can_evaluate(until) and (response.status == 202 or not response.is_success):
+        return False
+    request.check_can_evaluate("poll.until", until)
+    verdict = bytes(found.values.get("until", NULL))
+    if verdict not in (b"true", b"false", b"null"):
+        raise not_parsed("poll.until must give true or false. Write a comparison.")
+    if verdict == b"true" and response.is_success:
+        found.check_condition("poll.until", until)
+    return verdict == b"true"

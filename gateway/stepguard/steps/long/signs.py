@@ -11,6 +11,7 @@ from stepguard.bodies.outline import MAX_KEYS, Outline
 _NAME = r'(?:\w+|"[^"]+")'
 _BODY_PATHS = re.compile(rf"(?<![\w.])body(?:\.{_NAME})+").findall
 _IS_PATH = re.compile(rf"\w+(?:\.{_NAME}|\[-?[0-9]+\])*").fullmatch
+_IS_PLAIN_PATH = re.compile(r"body(?:\.[A-Za-z_]\w*)+", re.ASCII).fullmatch
 _NAMED_PATH = r'body(?:\.(?:[A-Za-z_]\w*|"[^"\d][^"]*"))+'  # an outline leaves out numbered keys
 _IS_NOT = re.compile(rf"{_NAMED_PATH}\s*!=|!\s*contains\([^)]*,\s*{_NAMED_PATH}\s*\)").search
 _NOT_LETTERS = re.compile(r"[^a-z0-9.]+")
@@ -80,6 +81,18 @@ def overlooked_state(outline: Outline, condition: str) -> str | None:
     if not (paths := _absent_paths(outline, condition)):
         return None
     return reported_error(outline, condition) or _similar_key(outline, paths, may_be_empty=True)
+
+
+def with_similar_keys(outline: Outline, condition: str) -> str | None:
+    """Write `condition` with the keys that it was meant to read, if the body has none of those it names."""
+    corrected = condition
+    for path in _absent_paths(outline, condition):
+        # Without a comparison, a key further down is too often a count or a note.
+        depth = None if "==" in condition else path.count(".")
+        keys = {key: content for key, content in outline.items() if depth in (None, key.count("."))}
+        if (key := _similar_key(keys, [path], may_be_empty=True)) and _IS_PLAIN_PATH(key):
+            corrected = re.sub(rf"(?<![\w.]){re.escape(path)}(?!\w)", key, corrected)
+    return None if corrected == condition else corrected
 
 
 def is_true_by_absence(outline: Outline, condition: str) -> bool:
