@@ -3,6 +3,7 @@
 import json
 import random
 from contextlib import suppress
+from decimal import Decimal
 from time import monotonic
 from typing import cast
 
@@ -90,7 +91,7 @@ def read_document(response: httpx.Response | httpx.RequestError) -> Document | F
         return _without_response(response)
     document = None
     with suppress(ValueError, RecursionError):
-        document = json.loads(response.content)
+        document = json.loads(response.content, parse_int=_whole_number)
     if not isinstance(document, dict):
         return _foreign(response.status_code)
     if response.status_code == 200:
@@ -107,6 +108,14 @@ def read_document(response: httpx.Response | httpx.RequestError) -> Document | F
         int(wait) if wait.isdecimal() else None,
         problem=document,
     )
+
+
+def _whole_number(digits: str) -> int | Decimal:
+    """`int` refuses more than 4,300 digits, and the step's result would be lost for one such number."""
+    try:
+        return int(digits)
+    except ValueError:
+        return Decimal(digits)
 
 
 def _without_response(error: httpx.RequestError) -> Failure:

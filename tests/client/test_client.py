@@ -117,6 +117,12 @@ def verdict(error):
     return error.code, error.delivery, error.retryable
 
 
+def test_a_number_too_long_for_int_does_not_lose_the_result(run, relay, api):
+    url = api.on("/n", reply(f"[{'7' * 5000}, 7]", content_type="application/json"))
+    long, short = run(relay.url, make_step(url))["output"]["body"]
+    assert (str(long), type(short)) == ("7" * 5000, int)
+
+
 def test_a_step_ignores_proxy_variables(run, relay, api, monkeypatch):
     for name in ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"):
         monkeypatch.setenv(name, f"http://127.0.0.1:{free_port()}")
