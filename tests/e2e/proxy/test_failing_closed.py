@@ -118,4 +118,4 @@ def test_nothing_of_the_door_is_loaded_when_it_is_off(world):
     report = f"print('loaded', [name for name in sys.modules if name.startswith({ours})], file=sys.stderr)"
     gateway = world.gateway(prelude=f"import atexit, sys; atexit.register(lambda: {report})")
     assert gateway.stop() == 0
-    assert "loaded []" in gateway.stderr
+    eventually(lambda: "loaded []" in gateway.stderr)

@@ -21,7 +21,7 @@ def test_each_new_connection_uses_the_password_that_is_on_disk(world):
         (world.folder / "valkey-password").unlink()
         server.client.client_kill_filter(_type="normal")
         assert gateway.post(step)[0] == 503
-        assert "valkey-password cannot be read" in gateway.stderr
+        eventually(lambda: "valkey-password cannot be read" in gateway.stderr)
 
         world.secret("valkey-password", "second-password")
         eventually(lambda: gateway.post(step)[1].get("replayed"))
