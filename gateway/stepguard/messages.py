@@ -1,14 +1,14 @@
 """HTTP requests and responses as plain values."""
 
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from datetime import UTC
 from email.utils import parsedate_to_datetime
+from typing import Protocol
 
 from msgspec import Struct
 
 from stepguard import __version__
-from stepguard.content import Content
 from stepguard.url import Url
 
 
@@ -32,6 +32,22 @@ SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})  # RFC 9110, section 9.2.1
 USER_AGENT = f"stepguard/{__version__}"
 _SECONDS = re.compile(r"[0-9]{1,14}(?:\.[0-9]{1,9})?")
 _FIRST_EPOCH_SECOND = 10**9  # September 2001. As a wait, that would be 31 years.
+
+
+class StreamedContent(Protocol):
+    """A body that is too large to hold. It is read again for each signature, attempt and redirect."""
+
+    @property
+    def sha256(self) -> str:
+        """The hash of the whole body, in hex."""
+
+    def __len__(self) -> int: ...
+
+    def chunks(self) -> AsyncIterator[bytes]:
+        """Read from the start. If the bytes have changed, raise StepError before the last chunk."""
+
+
+type Content = bytes | StreamedContent
 
 
 class Request(Struct, frozen=True, gc=False):

@@ -103,6 +103,21 @@ def test_a_file_that_cannot_be_sent_fails_the_step(gateway, api, folder, name, g
     assert (result["error"]["code"], result["delivery"], api.connections) == (code, "not_sent", 0)
 
 
+def test_the_message_says_which_of_several_files_is_missing(gateway, api, folder):
+    (folder / "here").touch()
+    files = [{"path": str(folder / name)} for name in ("here", "absent")]
+    result = gateway.step(api.url, method="POST", body_format="multipart", files=files)
+    assert result["error"]["message"].startswith("The file of files[1].path cannot be read")
+
+
+def test_a_type_inside_file_is_pointed_to_its_place(gateway, api):
+    status, problem = gateway.post(
+        make_step(api.url, method="PUT", file={"path": "a", "content_type": "a/b"})
+    )
+    assert (status, problem["errors"][0]["field"]) == (422, "file.content_type")
+    assert "Move it beside file" in problem["errors"][0]["message"]
+
+
 def test_callers_have_their_own_folders(world, tmp_path):
     tokens = {name: f"{name}-token-0123456789abcdef0123456789" for name in ("acme", "zeta")}
     callers = {name: {"token": world.secret(name, token)} for name, token in tokens.items()}

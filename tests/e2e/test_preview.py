@@ -102,6 +102,16 @@ def test_an_aws_key_without_a_session_shows_the_headers_that_are_sent(world):
     assert {*shown, "host"} == set(world.api.requests[0].headers)
 
 
+@pytest.mark.parametrize(
+    ("body", "cause"), [(b"x" * 2000, "max_response_bytes"), (b"\xff\xfe\xfd\x00\x01", "text")]
+)
+def test_an_error_body_that_cannot_be_read_says_why(gateway, api, body, cause):
+    url = api.on("/x", reply(body, 400, content_type="text/plain; charset=utf-8"))
+    error = gateway.step(url, error_body=True, max_response_bytes=1000)["error"]
+    assert (error["code"], error.get("body")) == ("error_status", None)
+    assert cause in error["message"].partition("Its body is left out.")[2]
+
+
 def test_an_error_body_that_does_not_parse_is_text(gateway, api):
     url = api.on("/x", reply("Bad key", 400, content_type="application/json"))
     assert gateway.step(url, profile="loopfour", error_body=True)["error"]["body"] == "Bad key"

@@ -3,8 +3,7 @@ from msgspec import UNSET, Raw, defstruct
 
 from stepguard.errors import Delivery
 from stepguard.json_values import encode, json_value
-from stepguard.steps.result import Result
-from stepguard.steps.result_parts import LARGE_BYTES, encode_in_parts
+from stepguard.steps.result import LARGE_BYTES, Result, encode_in_parts
 
 LARGE = Raw(b'[1.50, "%b"]' % (b"a" * LARGE_BYTES))
 Output = defstruct("Output", ["headers", "body", "size", "text"], rename={"body": "the body"})

@@ -11,9 +11,9 @@ from stepguard.bodies.form import write_form
 from stepguard.bodies.options import FORM
 from stepguard.bodies.output import MAX_DEPTH, expansion_limit
 from stepguard.bodies.xml import write_xml
-from stepguard.content import Content
 from stepguard.errors import invalid
 from stepguard.json_values import decode_exact
+from stepguard.messages import Content
 
 BodyFormat = Literal["json", "form", "raw", "xml", "file", "multipart", "base64_json"]
 

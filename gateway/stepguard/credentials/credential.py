@@ -5,11 +5,10 @@ import time
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 
-from stepguard.content import Content
 from stepguard.credentials.placement import Hash, Placement, without_headers
 from stepguard.credentials.spec import CredentialSpec, Secrets
 from stepguard.errors import Code, StepError
-from stepguard.messages import ClientCertificate, Request, Send
+from stepguard.messages import ClientCertificate, Content, Request, Send
 from stepguard.redaction.patterns import MIN_SIZE
 from stepguard.redaction.redactor import Redactor
 

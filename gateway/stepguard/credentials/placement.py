@@ -9,10 +9,9 @@ from urllib.parse import unquote, unquote_to_bytes, urlencode
 from msgspec import DecodeError, Raw, Struct
 from msgspec.structs import force_setattr
 
-from stepguard.content import Content
 from stepguard.errors import Code, StepError
 from stepguard.json_values import decode_members, encode
-from stepguard.messages import METHODS_WITH_BODY, Headers, Request
+from stepguard.messages import METHODS_WITH_BODY, Content, Headers, Request
 from stepguard.url import Url, escape
 
 type Pairs = Sequence[tuple[str, str]]

@@ -6,11 +6,10 @@ import socket
 import ssl
 from collections.abc import Callable
 
-from stepguard.content import Content
 from stepguard.errors import Code, StepError
 from stepguard.http.response_parser import ResponseParser
 from stepguard.http.transport import Progress, TransportOptions, Upload
-from stepguard.messages import METHODS_WITH_BODY, Request
+from stepguard.messages import METHODS_WITH_BODY, Content, Request
 from stepguard.net.channel import Channel, Scheduler
 from stepguard.net.tls import TlsSettings
 

@@ -13,10 +13,9 @@ from msgspec.structs import replace
 
 from stepguard.credentials.spec import CredentialSpec
 from stepguard.messages import TOKEN, Headers
-from stepguard.policy.narrowed_rules import NarrowedRulebook
 from stepguard.policy.profile_changes import all_profiles
 from stepguard.policy.profiles import DEFAULT_PROFILE, profiles_by_action
-from stepguard.policy.rules import Rulebook
+from stepguard.policy.rules import NarrowedRulebook, Rulebook
 from stepguard.policy.schema import ANONYMOUS, PolicyFile, TenantFile
 from stepguard.url import Origin
 

@@ -13,7 +13,7 @@ from stepguard.runtime.gateway import Gateway
 from stepguard.server.argo import plugin as argo
 from stepguard.server.problems import WrongMethodError, send_problem
 from stepguard.steps.files import sweep_partial_files
-from stepguard.steps.result_parts import LARGE_BYTES, encode_in_parts
+from stepguard.steps.result import LARGE_BYTES, encode_in_parts
 from stepguard.steps.run import plan_step, run_step, validate
 from stepguard.telemetry.audit import OK
 

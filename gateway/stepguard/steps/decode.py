@@ -169,7 +169,9 @@ class Decoder[T: Struct]:
             msgspec.json.Decoder(kind, float_hook=keep_digits).decode(raw)
         except msgspec.ValidationError:
             before = len(faults)
-            faults.add_all(diagnose(_decode_plain(raw), kind, at=(key,)))
+            for fault in diagnose(_decode_plain(raw), kind, at=(key,)):
+                advice = self._advice.get(fault.field)
+                faults.add(fault.field, fault.code, f"Unknown key. {advice}" if advice else fault.message)
             if len(faults) == before:
                 faults.add(key, "invalid_value", "A number is out of range.")
 

@@ -53,7 +53,7 @@ _PARAMETERS = Decoder(
         "Move it out of parameters, to the top of the step.",
     )
     | dict.fromkeys(("json", "data"), "Did you mean body?")
-    | {"params": "Did you mean query?"},
+    | {"params": "Did you mean query?", "file.content_type": "Move it beside file, or use files for a part."},
 )
 _NO_OPTIONS = Parameters(url="")
 _FAULTY_URL = Url(UNKNOWN_ORIGIN, "/")  # stands in while the other parameters are checked

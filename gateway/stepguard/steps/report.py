@@ -127,13 +127,13 @@ async def _with_failure(
         )
         result.redacted |= response.redactor is not None and "REDACTED" in failure.body
         return result
-    parsed = ParsedBody("text")
-    for attempted in (options, replace(options, format="text")):
-        with suppress(StepError):
-            parsed = await parse_body(context, attempted, attempt, response)
-            break
+    parsed, why_missing = await _parse_or_text(context, options, attempt, response)
     if plan.wants_error_body:
         failure.body = parsed.value
+        if attempt.error is not None and attempt.error is not error:
+            why_missing = attempt.error.message
+        if why_missing:
+            failure.message += f" Its body is left out. {why_missing}"
     if failure.http is not None:
         failure.http.body = parsed.value
     elif style == "output":
@@ -193,6 +193,18 @@ async def parse_body(
         return await context.gateway.body_parser.read(
             attempt.body, response.content_type, options, response.redactor, context, more=more
         )
+
+
+async def _parse_or_text(
+    context: RequestContext, options: ParseOptions, attempt: Attempt, response: Response
+) -> tuple[ParsedBody, str | None]:
+    """Give a body parsed, or else as text, or else nothing and the reason."""
+    with suppress(StepError):
+        return await parse_body(context, options, attempt, response), None
+    try:
+        return await parse_body(context, replace(options, format="text"), attempt, response), None
+    except StepError as error:
+        return ParsedBody("text"), error.message
 
 
 async def _parse_allowed_error(

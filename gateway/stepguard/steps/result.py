@@ -1,12 +1,12 @@
-"""What a runner gets back."""
+"""What a runner gets back, and how it is written and read."""
 
 import re
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import UNSET, Meta, Struct, UnsetType
-from msgspec.structs import replace
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
+from msgspec.structs import asdict, replace
 
 from stepguard.bodies.options import ParsedBody
 from stepguard.errors import Code, Delivery, StepError
@@ -108,6 +108,31 @@ def _decode_except[T: Struct](kind: type[T], data: Any, *names: str) -> T:
     members = decode_members(data)
     undecoded = {name: members.pop(name) for name in names if name in members}
     return replace(msgspec.json.decode(encode(members), type=kind), **undecoded)
+
+
+LARGE_BYTES = 512 * 2**10  # below this, a copy is cheaper than more system calls
+
+_GAP = b"\0"  # JSON never holds this byte
+
+
+def encode_in_parts(result: Result) -> list[bytes | memoryview]:
+    """Give the bytes of `encode(result)` in parts. Each large value of `output` is a part of its own."""
+    large: list[Raw] = []
+    first, *others = encode(replace(result, output=_with_gaps(result.output, large))).split(_GAP)
+    parts: list[bytes | memoryview] = [first]
+    for value, after in zip(large, others, strict=True):
+        parts += (memoryview(value), after)
+    return parts
+
+
+def _with_gaps(value: Any, large: list[Raw]) -> Any:
+    """Give `value` with a gap in place of each large value, and append those to `large`."""
+    if isinstance(value, Struct):
+        return replace(value, **{name: _with_gaps(item, large) for name, item in asdict(value).items()})
+    if isinstance(value, Raw) and len(value) > LARGE_BYTES:
+        large.append(value)
+        return Raw(_GAP)
+    return value
 
 
 class ResponseFields(Struct, gc=False):

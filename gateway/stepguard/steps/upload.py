@@ -43,7 +43,7 @@ async def read_upload(context: RequestContext, plan: Plan) -> Body:
         location = await context.run_on_disk(VolumePath, policy, context.caller, path, parameter)
         files[parameter] = file = await context.run_on_disk(VolumeFile, location)
         if len(file) > attachment.max_bytes:
-            raise _too_large("The file", attachment.max_bytes, "max_file_bytes")
+            raise _too_large(f"The file of {parameter}", attachment.max_bytes, "max_file_bytes")
     size = sum(map(len, files.values()))
     request_limit = plan.profile.max_request_bytes
     is_raised = attachment.max_bytes > request_limit  # only the step's own max_file_bytes can be

@@ -28,6 +28,7 @@ class VolumePath:
     def __init__(self, policy: Policy, caller: str, path: str, field: str) -> None:
         assert policy.file.files.root is not None
         self.written = path
+        self.field = field
         self._root = Path(os.path.realpath(policy.file.files.root))
         own = self._root / escape(caller).replace(".", "%2E") if policy.file.callers else self._root
         target = Path(os.path.realpath(own / path))
@@ -75,13 +76,13 @@ class VolumeFile:
 
     @contextmanager
     def _open(self) -> Iterator[BinaryIO]:
-        with failing_as("read"), ExitStack() as stack:
+        with failing_as("read", f"The file of {self._location.field}"), ExitStack() as stack:
             folder = self._location.open_folder()
             stack.callback(os.close, folder)
             descriptor = os.open(self._location.name, os.O_RDONLY | FILE_FLAGS, dir_fd=folder)
             stack.callback(os.close, descriptor)
             if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-                raise StepError(Code.FILE_UNAVAILABLE, "The path is not that of a regular file.")
+                raise StepError(Code.FILE_UNAVAILABLE, f"{self._location.field} is not a regular file.")
             yield stack.enter_context(open(descriptor, "rb", closefd=False))
 
 
@@ -96,9 +97,10 @@ def file_changed() -> StepError:
 
 
 @contextmanager
-def failing_as(verb: str) -> Iterator[None]:
+def failing_as(verb: str, what: str = "The file") -> Iterator[None]:
+    """Turn the block's OSError into a step's error."""
     try:
         yield
     except OSError as error:
         reason = os.strerror(error.errno or errno.EIO).lower()
-        raise StepError(Code.FILE_UNAVAILABLE, f"The file cannot be {verb}: {reason}.") from None
+        raise StepError(Code.FILE_UNAVAILABLE, f"{what} cannot be {verb}: {reason}.") from None
