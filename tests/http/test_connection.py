@@ -178,7 +178,7 @@ async def test_the_pool_asks_the_kernel_whether_the_server_has_closed(world):
     addresses = await port.addresses()
     pool.release(await port.used())
     world.api.drop_connections()  # and the loop has no turn in which to notice
-    assert pool.take(addresses, port.tls, 30) is None
+    assert pool.take(addresses, port.tls, may_repeat=True) is None
     assert pool.idle_count == 0
 
 
@@ -188,9 +188,9 @@ async def test_a_write_gets_only_a_fresh_connection_and_leaves_the_others_for_re
     for connection in connections:
         pool.release(connection)
         connection.idle_since -= 2
-    assert pool.take(await port.addresses(), port.tls, None) is None
-    assert pool.take(await port.addresses(), TlsSettings(TrustStore("")), 30) is None
-    assert pool.take(await port.addresses(), port.tls, 30) is connections[1]
+    assert pool.take(await port.addresses(), port.tls, may_repeat=False) is None
+    assert pool.take(await port.addresses(), TlsSettings(TrustStore("")), may_repeat=True) is None
+    assert pool.take(await port.addresses(), port.tls, may_repeat=True) is connections[1]
     connections[1].abort()
     pool.close()
     assert pool.idle_count == 0

@@ -61,13 +61,13 @@ class Writer:
         self.trust = TrustStore(world.ca_file.read_text())
         self.transport = Http1Transport()
 
-    async def post(self, certificate=None, max_idle=None):
+    async def post(self, certificate=None, redial=False):
         request = Request("POST", self.port.url, [], b"x")
         tls = TlsSettings(self.trust, certificate)
         addresses = await self.port.addresses()
         async with asyncio.timeout(10):
             raw = await self.transport.request(
-                request, addresses, tls, max_idle, TransportOptions(8192), Mock()
+                request, addresses, tls, False, TransportOptions(8192), Mock(), is_redial=redial
             )
         assert raw.status == 200
 
@@ -105,7 +105,7 @@ async def test_writes_alone_learn_what_a_silent_server_tolerates(world, quick_pr
     await asyncio.sleep(0.4)
     await writer.post()
     await writer.until_probes_end()
-    await writer.post(max_idle=0)
+    await writer.post(redial=True)
     await asyncio.sleep(0.1)
     await writer.post()
     writer.age(5)
@@ -202,7 +202,7 @@ async def test_sessions_are_resumed(world, version, ending):
     world.api.on("/", reply(headers={"Connection": "close"} if ending == "by header" else {}))
     writer = Writer(world, world.api.port)
     for _ in range(3):
-        await writer.post(max_idle=0)
+        await writer.post(redial=True)
         if ending == "by the server":
             world.api.drop_connections()
             await asyncio.sleep(0.05)
@@ -236,7 +236,7 @@ async def test_a_python_that_leaks_sessions_keeps_only_a_few(world, monkeypatch)
     monkeypatch.setattr(sessions, "_MAX_READS", 2)
     writer = Writer(world, world.api.port)
     for _ in range(5):
-        await writer.post(max_idle=0)
+        await writer.post(redial=True)
     writer.transport.pool.close()
     assert (world.api.connections, resumptions(world.api)) == (5, 2)
 
@@ -246,6 +246,6 @@ async def test_resuming_does_not_put_off_the_next_verification(world, monkeypatc
     now = sessions.time()
     for later in (0, 3000, 3700):
         monkeypatch.setattr(sessions, "time", lambda later=later: now + later)
-        await writer.post(max_idle=0)
+        await writer.post(redial=True)
     writer.transport.pool.close()
     assert resumptions(world.api) == 1

@@ -45,8 +45,7 @@ async def test_a_range_is_that_part_of_the_masked_whole(one, another, piece_size
     part = BODY[start : end + 1]
     headers = {"content-range": f"bytes {start}-{start + len(part) - 1}/{len(BODY)}"}
     raw = RawResponse(206, b"x", b"", headers, Pieces(part, piece_size))
-    response = Response(Unlimited(), GET.url, raw, Hop(1, "GET", "", 0))
-    response.set_redactor(REDACTOR)
+    response = Response(Unlimited(), GET.url, raw, Hop(1, "GET", "", 0), REDACTOR)
     response.narrow_to(cut_for(GET, asked, headers))
     body = b"".join([chunk async for chunk in response.chunks(decode=False, on_echo="mask")])
     expected = MASKED[first : last + 1]

@@ -41,11 +41,12 @@ class Http1Transport:
         request: Request,
         addresses: Addresses,
         tls: TlsSettings,
-        max_idle_seconds: float | None,
+        may_repeat: bool,
         options: TransportOptions,
         progress: Progress,
+        is_redial: bool = False,
     ) -> RawResponse:
-        kept = connection = self.pool.take(addresses, tls, max_idle_seconds)
+        kept = connection = None if is_redial else self.pool.take(addresses, tls, may_repeat)
         if connection is None:
             dialled = await self._dialer.connect_tls(addresses, await tls.trust.load_context(tls.certificate))
             address = dialled.address
@@ -62,10 +63,11 @@ class Http1Transport:
             if kept:
                 self.pool.note_failure(connection)
             # The server may have closed it just as the request left (RFC 9112, section 9.3.1).
-            may_redial = kept and max_idle_seconds is not None
-            if may_redial and isinstance(error, StepError) and error.code is Code.CONNECTION_LOST:
+            if kept and may_repeat and isinstance(error, StepError) and error.code is Code.CONNECTION_LOST:
                 progress.on_redial(error)
-                return await self.request(request, addresses, tls, 0, options, progress)
+                return await self.request(
+                    request, addresses, tls, may_repeat, options, progress, is_redial=True
+                )
             raise
         finish = self.pool.release if options.may_reuse_after else Connection.abort
         # A server that refuses a request does not want the rest of it.
@@ -98,10 +100,8 @@ class ConnectionPool:
         self._probes: dict[Connection, asyncio.TimerHandle] = {}
         self._sweeper: asyncio.TimerHandle | None = None
 
-    def take(
-        self, addresses: Addresses, tls: TlsSettings, max_idle_seconds: float | None
-    ) -> Connection | None:
-        """Give a live connection. Write to it before the next `await`. None asks for one fit for a write."""
+    def take(self, addresses: Addresses, tls: TlsSettings, may_repeat: bool) -> Connection | None:
+        """Give a live connection, fit for a write unless `may_repeat`. Use it before the next `await`."""
         now = monotonic()
         for address in addresses:
             idle = self._idle.get((address.endpoint, tls))
@@ -113,11 +113,11 @@ class ConnectionPool:
                     continue
                 connection.on_closed = None
                 connection.idle_seconds = seconds = now - connection.idle_since
-                if max_idle_seconds is None:
+                if not may_repeat:
                     if seconds < FRESH_SECONDS or seconds < self._safe_seconds(connection):
                         return connection
                     self._probe_or_close(connection)
-                elif seconds < max_idle_seconds:
+                elif seconds < MAX_IDLE_SECONDS:
                     return connection
                 else:
                     connection.abort()

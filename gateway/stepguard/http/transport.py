@@ -81,12 +81,12 @@ class Transport(Protocol):
         request: Request,
         addresses: Addresses,
         tls: TlsSettings,
-        max_idle_seconds: float | None,
+        may_repeat: bool,
         options: TransportOptions,
         progress: Progress,
     ) -> RawResponse:
-        """Send on a connection that has been idle for less than `max_idle_seconds`, and wait for the head.
+        """Send the request, and wait for the response's head.
 
-        None is for a request that cannot be repeated: only what the server is known to tolerate will do.
-        Any other is sent once more, on a new connection, if a kept one ends with no response.
+        With `may_repeat`, it is sent once more if a kept connection ends with no response. Without, it is
+        never sent twice, and gets only a connection whose idle time the server is known to tolerate.
         """

@@ -80,7 +80,7 @@ class TrustStore:
             del self._loading[certificate]
         self._contexts[certificate] = context
         if len(self._contexts) > _MAX_CONTEXTS:
-            self._contexts.popitem(last=False)
+            del self._contexts[next(filter(None, self._contexts))]  # never the one that most requests use
         return context
 
     def _new_context(self, certificate: ClientCertificate | None) -> ssl.SSLContext:

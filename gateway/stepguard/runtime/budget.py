@@ -170,6 +170,8 @@ class Reservation(Struct, eq=False, gc=False):
     def bind(self, origin: Origin) -> None:
         """Count this request for `origin` too, or raise a 503. Call it once, before anything is sent."""
         budget = self._budget
+        if self is budget.unlimited:
+            return
         requests = budget.requests
         held = requests.held.get(origin, 0)
         if held > (requests.limit - requests.used) * _ORIGIN_FACTOR:
@@ -292,6 +294,11 @@ class _Part(Reservation, kw_only=True):
     def unreserve(self, size: int) -> None:
         self.whole.unreserve(size)
         self._bytes -= size
+
+    def _refuse(self, *_: object, **__: object) -> None:
+        raise TypeError("a part of a reservation only reserves and unreserves")
+
+    bind = take = resize = release = _refuse
 
 
 def _overloaded(cause: str) -> ProblemError:

@@ -1,4 +1,4 @@
-"""Stops a running request: at its deadline, when its caller leaves, and when the gateway shuts down.
+"""Stops a running request at its deadline or when its caller leaves, and all requests at a shutdown.
 
 One timer serves all requests, because a timer for each would be a tenth of a small step's cost.
 """

@@ -56,13 +56,14 @@ async def send_with_retries(
     request = plan.request(context.caller, context.record.request_id)
     log: list[AttemptSummary] = []
     began = first_began = monotonic()
+    step_ends = began + plan.timeout if plan.profile.timeout_covers == "step" else inf
     window = plan.retry.window_seconds or inf
-    deadline = min(began + plan.timeout, began + window, not_after)
-    timeout = deadline - began
+    ends = min(began + window, not_after)  # no attempt may last beyond this
     token_renewals = 0
     reserved_before = context.reservation.size
     while True:
-        context.scope.until(deadline, timeout)
+        deadline = min(began + plan.timeout, ends)
+        context.scope.until(deadline, plan.timeout if deadline == step_ends else deadline - began)
         attempt = await _attempt(context, plan, request, credential, download, len(log) + 1)
         response = attempt.response
         reason = status_error(response) or attempt.error  # the status is judged before the body
@@ -76,7 +77,6 @@ async def send_with_retries(
         if attempt.error is not None:
             context.unreserve(context.reservation.size - reserved_before)
         delivery = context.delivery
-        step_ends = first_began + plan.timeout if plan.profile.timeout_covers == "step" else inf
         ends = min(step_ends, (delivery.first_sent or first_began) + window, not_after)
         if response is not None and response.has_new_token and not token_renewals:
             delay: float | None = 0
@@ -90,8 +90,6 @@ async def send_with_retries(
         del attempt
         context.unreserve(context.reservation.size - reserved_before)
         began = monotonic()
-        deadline = min(began + plan.timeout, ends)
-        timeout = plan.timeout if deadline == step_ends else deadline - began
 
 
 async def _attempt(
@@ -128,13 +126,16 @@ async def _follow_redirects(
     """Send the request, and one more for each redirect. Gives the final response."""
     transport = TransportOptions(plan.profile.max_response_header_bytes)
     repeatable = SAFE_METHODS if plan.is_journalled else plan.profile.repeatable_methods
-    sent = credential
+    sent = credential  # until a redirect leaves its origin
     frame = (
         partial(plan.placeholder.framed, spec=credential.spec) if plan.placeholder and credential else None
     )
     for _ in range(plan.max_redirects + 1):
         route = await authorise(context, request, number)
-        options = SendOptions(transport, request.method not in repeatable, sent, credential, None, frame)
+        is_write = request.method not in repeatable
+        options = SendOptions(
+            transport, is_write, sent, redacted_credential=credential, after_credential=frame
+        )
         response = await send(context, route, request, options)
         if response.status not in REDIRECTS or response.is_stale:  # a stale one leads to a login page
             return response

@@ -1,4 +1,4 @@
-"""Renders and checks what a step puts in its request's head: the URL, the query and the headers."""
+"""A step's parameters while they are checked, and the checks of its URL, query and headers."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -118,7 +118,8 @@ async def _perform(context: RequestContext, plan: Plan, download: Download | Non
     """Send the step and read its response. Never raises, so that the journal learns the true delivery."""
     try:
         attempt = await send_with_retries(context, plan, download)
-        context.scope.must_finish = plan.is_journalled  # otherwise nobody will ask for the result again
+        # Sending a write set this. Now only the journal needs the result of a caller that has left.
+        context.scope.must_finish = plan.is_journalled
         return await make_result(context, plan, attempt, download)
     except StepError as error:
         return failed_result(context, plan, error)

@@ -39,13 +39,15 @@ class Response:
     `headers` has lower-case names with repeats joined, as text. `fields` has each header as it arrived.
     """
 
-    def __init__(self, context: RequestContext, url: Url, raw: RawResponse, hop: Hop) -> None:
+    def __init__(
+        self, context: RequestContext, url: Url, raw: RawResponse, hop: Hop, redactor: Redactor | None
+    ) -> None:
         self.url = url  # without the credential, so that links resolved against it are too
         self.status = hop.status = raw.status
         self.is_success = 200 <= raw.status < 300
         self.reason = raw.reason
         self.headers = raw.headers
-        self.redactor: Redactor | None = None
+        self.redactor = redactor
         self.is_stale = False  # the credential's `stale_when` is true of it
         self.has_new_token = False  # a 401 or a stale response evicted the token, so another try may help
         self.is_redacted = False
@@ -202,10 +204,12 @@ class Response:
                     while size < _WORTH_DRAINING_BYTES and (data := await stream.read()):
                         size += len(data)
 
-    def set_redactor(self, redactor: Redactor) -> bool:
-        """Have the body redacted when it is read. Says whether the head needs `redact_head`."""
-        self.redactor = redactor
-        return self.reason != b"OK" or "set-cookie" in self.headers or redactor.may_contain(self._lines)
+    @property
+    def head_needs_redacting(self) -> bool:
+        """Whether the head may hold an echo or a cookie. Most do not, and need no `redact_head`."""
+        if self.redactor is None:
+            return False
+        return self.reason != b"OK" or "set-cookie" in self.headers or self.redactor.may_contain(self._lines)
 
     async def redact_head(self) -> None:
         """Replace each echo in the head, and drop its cookies: a session is a credential too."""

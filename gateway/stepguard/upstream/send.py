@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from stepguard.credentials.credential import CallerRefusedError, Credential
 from stepguard.errors import Code, StepError
-from stepguard.http.client import MAX_IDLE_SECONDS
 from stepguard.http.transport import TransportOptions
 from stepguard.messages import USER_AGENT, BufferedResponse, ClientCertificate, Request
 from stepguard.net.guard import Addresses
@@ -129,14 +128,15 @@ async def _send_now(
     may_repeat = not options.is_write and options.transport.upload is None
     progress = _HopProgress(context, route.hop, options)
     raw = await context.gateway.transport.request(
-        signed, route.addresses, tls, MAX_IDLE_SECONDS if may_repeat else None, options.transport, progress
+        signed, route.addresses, tls, may_repeat, options.transport, progress
     )
 
-    response = Response(context, request.url, raw, progress.hop)
+    echoed = credential or options.redacted_credential
+    response = Response(context, request.url, raw, progress.hop, echoed.redactor if echoed else None)
     try:
         if credential is not None and (raw.status == 401 or credential.stale_when is not None):
             await _evict_if_refused(context, response, credential, signed)
-        if (echoed := credential or options.redacted_credential) and response.set_redactor(echoed.redactor):
+        if response.head_needs_redacting:
             await response.redact_head()
         progress.hop.note_provider_id(response.headers)
         if raw.status == 206 and credential is not None and request.method != "HEAD":

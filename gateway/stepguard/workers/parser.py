@@ -1,4 +1,4 @@
-"""The entry point for parsing response bodies. It runs each job on the event loop or in a worker."""
+"""Parses response bodies. It runs each job on the event loop or in a worker."""
 
 from msgspec.structs import replace
 
