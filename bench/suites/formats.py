@@ -49,7 +49,9 @@ def _sending(rig: Rig, body_format: str, size: int) -> Call:
     if body_format in _FILE_FORMATS:
         name = rig.api.publish("binary", size * 3 // 4 + 250 if body_format == "base64_json" else size)
         content = {"file": {"path": name}} | ({"file_field": "upload"} if body_format == "multipart" else {})
-    else:
-        contacts = json.loads(document("json", size if body_format == "json" else size * 6 // 10))[:-1]
-        content = {"body": {"list": {"c": contacts}} if body_format == "xml" else {"c": contacts}}
+    elif body_format == "json":
+        content = {"body": {"c": json.loads(document("json", size))[:-1]}}
+    else:  # rows of a KB, because a form or XML body may have 100,000 values at most
+        rows = [{"id": number, "note": "Call back & ask. " * 36} for number in range(size // KB)]
+        content = {"body": {"list": {"c": rows}} if body_format == "xml" else {"c": rows}}
     return Call(route="post", envelope=_WIDE, parameters={"body_format": body_format, **content})
