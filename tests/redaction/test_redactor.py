@@ -85,6 +85,23 @@ def test_echoes_are_found_among_false_keywords_near_and_far(case, noise):
     assert Redactor([secret]).redact(data) == b"|".join([b"REDACTED", *noise] * 2)
 
 
+@given(echoes(), st.integers(0, 60_000), st.sampled_from([b"", b"%41", b"&#x41;"]), st.booleans())
+def test_an_echo_is_found_anywhere_in_a_large_body(case, place, false_keyword, is_base64):
+    secret, echo = case
+    echo = b64encode(secret.encode()) if is_base64 else echo
+    before, after = b"|" * place, b"|" * (60_000 - place) + false_keyword
+    assert Redactor([secret]).redact(before + echo + after) == before + b"REDACTED" + after
+
+
+def test_only_the_surroundings_of_a_chance_keyword_are_searched(monkeypatch):
+    redactor = Redactor(["sk_live_abcdef"])
+    searched = []
+    search = redactor._search
+    monkeypatch.setattr(redactor, "_search", lambda data: searched.append(len(data)) or search(data))
+    assert not redactor.contains(b"%41".center(100_000, b"|"))
+    assert 0 < sum(searched) < 10_000
+
+
 def test_one_place_of_one_escape_escaped_again_is_seen_through():
     redactor = Redactor(["abcdKefgh"])
     for inner, outer in product(CHARACTER_ESCAPES, repeat=2):

@@ -71,6 +71,20 @@ class Redactor:
 
     def find(self, data: bytes) -> list[Span]:
         """Give the spans of the echoes, in order, with overlaps merged. Slow: ask `may_contain` first."""
+        parts = self._suspect_parts(data)
+        return self._search(data) if parts is None or any(map(self._search, parts)) else []
+
+    def _suspect_parts(self, data: bytes) -> list[bytes] | None:
+        """Give what surrounds each keyword, if that is much less than `data`. Files have a few by chance."""
+        margin = CONTEXT + self.reach
+        if not 4 * margin < len(data) <= _WINDOW or b"" in self._keywords or not self._keywords:
+            return None
+        hits = [*_finder(self._keywords)(data), *_escape_finder()(data)]
+        if len(hits) * 4 * margin > len(data):
+            return None
+        return [data[max(start - margin, 0) : end + margin] for _, start, end in hits]
+
+    def _search(self, data: bytes) -> list[Span]:
         layers = decode_layers(data)
         spans = set(self._matches(layers[-1].text)) if layers[-1].text != layers[-1].source else set()
         for layer in reversed(layers):
