@@ -136,6 +136,14 @@ async def test_a_large_job_does_not_leave_a_large_process(make_pool, children):
     assert all(child.memory_info().rss <= 64 * 2**20 for child in children())
 
 
+async def test_a_worker_that_has_freed_a_large_job_is_kept(make_pool, children):
+    pool = make_pool(memory_bytes=2**30)
+    assert await works(pool)
+    before = children()
+    await pool.run(Map({"all": "@"}, None, limit=2**30), b'"%s"' % (b"a" * 40 * 2**20), "a")
+    assert children() == before
+
+
 async def test_closing_fails_running_waiting_and_later_jobs(make_pool):
     pool = make_pool()
     jobs = [asyncio.create_task(pool.run(ENDLESS, b"1", "a")) for _ in range(2)]

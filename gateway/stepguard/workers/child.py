@@ -50,7 +50,9 @@ def _run_job(
         send_parts(channel, [QUESTION, question])
         return receive_parts(channel)[0]
 
-    parts = receive_parts(channel)
+    if not (parts := receive_parts(channel)):  # the gateway asks whether the last job is cleared away
+        send_parts(channel, [])
+        return
     # The alarm has no handler, so the kernel ends the process: inside C code too, and as an orphan.
     signal.setitimer(signal.ITIMER_REAL, seconds)
     try:

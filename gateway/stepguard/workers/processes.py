@@ -59,9 +59,13 @@ class _Worker:
         return psutil.Process(self.process.pid)
 
     def is_bloated(self) -> bool:
+        """Whether it keeps much memory after its job."""
         try:
+            if self._usage.memory_info().rss > _MAX_IDLE_MEMORY:  # it may not have freed its output yet
+                send_parts(self.channel, [])
+                receive_parts(self.channel)
             return self._usage.memory_info().rss > _MAX_IDLE_MEMORY
-        except psutil.Error:
+        except (psutil.Error, EOFError, OSError):
             return True
 
     def stop(self) -> int:
@@ -137,9 +141,10 @@ class WorkerPool:
         except BaseException:
             worker.stop()
             raise
+        is_bloated = worker.is_bloated()
         with self._lock:
             is_alive = self._busy.pop(ticket, None) is not None
-        if is_alive and not worker.is_bloated():
+        if is_alive and not is_bloated:
             self._idle.append(worker)
         else:
             worker.stop()
