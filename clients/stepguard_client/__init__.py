@@ -8,4 +8,4 @@ from stepguard_client.clients import AsyncClient, Client
 from stepguard_client.results import Delivery, Result, StepguardError
 
 __all__ = ["AsyncClient", "Client", "Delivery", "Result", "StepguardError"]
-__version__ = "0.2.0"
+__version__ = "0.2.1"

@@ -1,3 +1,3 @@
 """Stepguard's engine. docs/architecture.md lists its layers."""
 
-__version__ = "0.2.0"
+__version__ = "0.2.1"

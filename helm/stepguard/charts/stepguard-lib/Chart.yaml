@@ -2,5 +2,5 @@ apiVersion: v2
 type: library
 name: stepguard-lib
 description: Adds the Stepguard egress gateway to any pod, as a native sidecar
-version: 0.2.0
-appVersion: 0.2.0
+version: 0.2.1
+appVersion: 0.2.1

@@ -1,7 +1,7 @@
 image:
   # No image is published: build the Dockerfile, push it, and name it here.
   repository: stepguard
-  tag: 0.2.0
+  tag: 0.2.1
   digest: ""  # sha256:..., in place of the tag
   pullPolicy: IfNotPresent
   pullSecrets: []  # names
