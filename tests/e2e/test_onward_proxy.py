@@ -173,7 +173,7 @@ def test_the_password_may_be_sealed_to_its_proxy(world, proxy):
 def test_start_up_says_that_https_proxy_is_ignored(world):
     gateway = world.gateway(env={"HTTPS_PROXY": f"http://robot:{PASSWORD}@127.0.0.1:{world.other.port}"})
     assert gateway.step(world.api.url)["ok"]
-    eventually(lambda: "HTTPS_PROXY is set, and is ignored" in gateway.stderr)
+    gateway.logs("HTTPS_PROXY is set, and is ignored")
     assert (world.other.connections, PASSWORD in gateway.stderr) == (0, False)
 
 

@@ -90,7 +90,7 @@ def test_a_bad_policy_keeps_the_last_good_one_and_secrets_still_rotate(world):
     gateway = world.gateway(world.policy(rules=rules))
     (world.folder / "policy.yaml").write_text("version: 1\nrules: oops\n")
     eventually(lambda: gateway.metric("policy_reload_ok") == 0)
-    eventually(lambda: "policy.yaml:2: rules: Expected a list" in gateway.stderr)
+    gateway.logs("policy.yaml:2: rules: Expected a list")
     assert code(gateway.step(world.other.url)) == "policy_denied"
 
     (world.folder / "crm-token").unlink()
@@ -131,7 +131,7 @@ def test_the_state_store_cannot_move_under_a_running_gateway(world):
     gateway = world.gateway()
     write_policy(world.folder, world.policy(state={"url": "sqlite:///state.db"}))
     eventually(lambda: gateway.metric("policy_reload_ok") == 0)
-    eventually(lambda: "Restart the gateway" in gateway.stderr)
+    gateway.logs("Restart the gateway")
 
 
 def test_the_door_serves_tls_and_its_certificate_rotates(world):

@@ -8,7 +8,6 @@ import pytest
 
 from tests.support.api import CLOSE, redirect, reply
 from tests.support.collector import Collector, attributes
-from tests.support.ports import eventually
 from tests.support.process import make_step
 from tests.support.world import TOKEN
 
@@ -164,7 +163,7 @@ def test_spans_join_the_runners_trace(world):
 def test_without_traces_opentelemetry_is_never_imported(world):
     gateway = world.gateway(env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert gateway.step(world.api.url)["ok"]
-    eventually(lambda: "stepguard.steps.run" in gateway.stderr)
+    gateway.logs("stepguard.steps.run")
     assert "opentelemetry" not in gateway.stderr
 
 

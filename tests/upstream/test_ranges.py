@@ -13,7 +13,6 @@ from stepguard.upstream.ranges import Range, cut_for, widen_range
 from stepguard.upstream.response import Response
 from stepguard.url import parse_url
 from tests.support.bodies import Unlimited
-from tests.support.keyrings import request_to
 
 SECRET = "s3cr3t/K"
 REDACTOR = Redactor([SECRET])
@@ -39,8 +38,7 @@ class Pieces:
 @given(NEAR_AN_EDGE, NEAR_AN_EDGE, st.integers(1, 400))
 async def test_a_range_is_that_part_of_the_masked_whole(one, another, piece_size):
     first, last = sorted((one, another))
-    sent, asked = widen_range(request_to(headers=[("Range", f"bytes={first}-{last}")]), REDACTOR.reach)
-    [(_, wider)] = sent.headers
+    [(_, wider)], asked = widen_range([("Range", f"bytes={first}-{last}")], REDACTOR.reach)
     start, end = map(int, wider.removeprefix("bytes=").split("-"))
     part = BODY[start : end + 1]
     headers = {"content-range": f"bytes {start}-{start + len(part) - 1}/{len(BODY)}"}
@@ -74,7 +72,6 @@ def test_a_part_without_its_margin_is_refused(given_range):
 
 def test_ranges_of_rows_pass():
     headers = [("Range", "items=0-9")]
-    request = request_to(headers=headers)
-    assert widen_range(request, 10) == (request, None)
+    assert widen_range(headers, 10) == (headers, None)
     assert cut_for(GET, None, {"content-range": "items 0-9/50"}) is None
     assert cut_for(GET, None, {"content-range": "0-9/*"}) is None

@@ -12,8 +12,7 @@ from stepguard.bodies.options import ParseOptions
 from stepguard.errors import StepError
 from stepguard.json_values import decode_exact, encode
 from stepguard.redaction.redactor import Redactor
-from stepguard.steps.report import plain_json
-from stepguard.workers.parser import BodyParser
+from stepguard.workers.parser import BodyParser, plain_json
 from tests.support.bodies import FLOWRUNNER, LOOPFOUR, RELAY, STRICT, Unlimited, page_of, pdf_of
 
 JSON, FORM, XML = "application/json", "application/x-www-form-urlencoded", "application/xml"

@@ -6,8 +6,6 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Raw, Struct, UnsetType
 
-from stepguard.bodies.charsets import UTF_8
-
 ResponseFormat = Literal["auto", "json", "form", "xml", "csv", "text", "pdf", "binary"]
 
 FORM = "application/x-www-form-urlencoded"
@@ -52,14 +50,6 @@ def parse_media_type(header: str) -> MediaType:
     return MediaType(
         essence, _charset(header), is_json, is_xml, is_binary, bool(_CSV_TYPE.fullmatch(essence))
     )
-
-
-@lru_cache(maxsize=256)
-def is_json_in_utf8(header: str, asked: ResponseFormat, charset: str | None) -> bool:
-    """Whether a body with this `Content-Type` is read so, given a step's format and charset."""
-    media = parse_media_type(header)
-    is_json = asked == "json" or (asked == "auto" and media.is_json)
-    return is_json and (charset or media.charset) in (None, UTF_8)
 
 
 def _charset(header: str) -> str | None:

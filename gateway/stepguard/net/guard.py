@@ -60,15 +60,11 @@ class Guard:
             return self
         return Guard(self._network, self._own, self._resolver, password)
 
-    def cached(self, origin: Origin, caller: str) -> Addresses | None:
-        """Give what `check` gave for this origin and caller, until its DNS records expire."""
-        remembered = self._checked.get((origin, caller))
-        return remembered[0] if remembered and remembered[1] > monotonic() else None
-
     async def check(self, origin: Origin, caller: str) -> Addresses:
         """Return every address of `origin`. Raises StepError if even one of them is blocked."""
-        if addresses := self.cached(origin, caller):
-            return addresses
+        remembered = self._checked.get((origin, caller))
+        if remembered and remembered[1] > monotonic():
+            return remembered[0]
         host = origin.host
         known = Resolution((origin.literal,), inf) if origin.literal else self._resolver.cached(host)
         resolution = known or await self._resolver.look_up(host)

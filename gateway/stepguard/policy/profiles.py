@@ -143,14 +143,16 @@ class Profile(Section, frozen=True, kw_only=True, dict=True):
     on_error_status: Literal["status", "output", "http", "body"] = "status"
 
     @cached_property
-    def output_shape(self) -> tuple[Callable[[Any], Any], type[Struct] | None]:
-        """What picks `output`'s values from a response, and the type that names them if `output` does."""
+    def shape_output(self) -> Callable[[Any], Any]:
+        """The function that makes `output` from a response's fields. It leaves out those that are UNSET."""
         if isinstance(self.output, str):
-            return attrgetter(self.output), None
+            return attrgetter(self.output)
         pick = attrgetter(*self.output.values())
         keys = {f"field{number}": key for number, key in enumerate(self.output)}  # a key may be any text
-        output_type = defstruct("Output", list(keys), rename=keys, gc=False)  # it leaves out what is UNSET
-        return pick if len(keys) > 1 else lambda response: (pick(response),), output_type
+        shape = defstruct("Output", list(keys), rename=keys, gc=False)
+        if len(keys) == 1:  # then attrgetter gives no tuple
+            return lambda response: shape(pick(response))
+        return lambda response: shape(*pick(response))
 
     @cached_property
     def reading(self) -> ParseOptions:

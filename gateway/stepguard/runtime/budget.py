@@ -243,7 +243,7 @@ class Reservation(Struct, eq=False, gc=False):
                 budget.overflowing.remove(self)
         if counted:
             self._count(-counted)
-        if budget.waiters and (overflow or counted):
+        if overflow or counted:
             budget.wake_waiters()
 
     @contextmanager

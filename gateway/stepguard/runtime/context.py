@@ -85,7 +85,7 @@ class RequestContext:
         record.method = method
         record.origin = url.origin.text
         record.credential = credential_id
-        if credential_id is not None and self.gateway.connections is not None:
+        if credential_id is not None:
             record.provider = self.credentials.provider(credential_id)
         if url.query:
             record.query_names = names_with_values(url.query)

@@ -11,7 +11,7 @@ from stepguard.bodies.codings import ACCEPT_ENCODING
 from stepguard.bodies.encode import Body
 from stepguard.bodies.options import ParseOptions
 from stepguard.json_values import encode
-from stepguard.messages import USER_AGENT, Headers, Request
+from stepguard.messages import SAFE_METHODS, USER_AGENT, Headers, Request
 from stepguard.policy.profiles import Profile, RetryPolicy
 from stepguard.steps.attachment import Attachment
 from stepguard.steps.placeholder import Placeholder
@@ -69,7 +69,6 @@ class Plan(Struct, gc=False):
     url: Url
     credential_id: str | None
     placeholder: Placeholder | None
-    is_journalled: bool  # it has an `operation_id`, and its method is not safe
     timeout: float
     retry: RetryPolicy
     reading: ParseOptions
@@ -99,6 +98,10 @@ class Plan(Struct, gc=False):
         return self.method not in self.profile.repeatable_methods
 
     @property
+    def is_journalled(self) -> bool:
+        return self.ids.operation_id is not None and self.method not in SAFE_METHODS
+
+    @property
     def is_repeatable(self) -> bool:
         """Whether it may be sent again within this step."""
         return self.idempotent or self.method in self.profile.repeatable_methods
@@ -123,14 +126,7 @@ class Plan(Struct, gc=False):
         """Make the plan of a GET that follows this request."""
         headers = [header for header in self.headers if not header[0].lower().startswith(_OWN_TO_A_REQUEST)]
         return replace(
-            self,
-            method="GET",
-            url=url,
-            is_journalled=False,
-            headers=headers,
-            key_headers=(),
-            body=None,
-            attachment=None,
+            self, method="GET", url=url, headers=headers, body=None, attachment=None, key_headers=()
         )
 
     def fingerprint(self) -> bytes:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from stepguard.credentials.spec import CredentialSpec
 from stepguard.errors import Fault, InvalidStepError, ProblemError, invalid
 from stepguard.json_values import NULL
-from stepguard.messages import CONTROL_CHARACTER, CONTROL_IN_VALUE, SAFE_METHODS, Headers
+from stepguard.messages import CONTROL_CHARACTER, CONTROL_IN_VALUE, Headers
 from stepguard.policy.policy import Policy, Treatment, fold
 from stepguard.policy.profiles import Profile, Renaming
 from stepguard.policy.schema import Files
@@ -168,16 +168,13 @@ class Planner:
             url or _FAULTY_URL,
             credential_id,
             placeholder,
-            ids.operation_id is not None and method not in SAFE_METHODS,
             profile.timeout_seconds,
             profile.retry,
             profile.reading,
             profile.max_redirects if spec is None or spec.follows_redirects else 0,
         )
-        has_options = replace(given, method=None, url="", query=None, headers=None) != _NO_OPTIONS
-        if headers or has_options or (spec is not None and spec.id_header):
-            self._add_headers(draft, plan, headers, spec)
-        if has_options:
+        self._add_headers(draft, plan, headers, spec)
+        if replace(given, method=None, url="", query=None, headers=None) != _NO_OPTIONS:
             self._add_options(draft, plan, spec)
         return None if url is None else plan
 

@@ -3,13 +3,11 @@
 from contextlib import suppress
 from typing import Any
 
-from msgspec import UNSET, DecodeError
+from msgspec import UNSET
 from msgspec.structs import replace
 
-from stepguard.bodies.options import ParsedBody, ParseOptions, is_json_in_utf8
+from stepguard.bodies.options import ParsedBody, ParseOptions
 from stepguard.errors import Code, Delivery, StepError
-from stepguard.json_values import skim
-from stepguard.redaction.redactor import Redactor
 from stepguard.runtime.context import RequestContext
 from stepguard.steps.attempts import Attempt, status_error
 from stepguard.steps.files import Download
@@ -18,10 +16,9 @@ from stepguard.steps.result import ErrorKind, Failure, HttpFailure, ResponseFiel
 from stepguard.steps.retries import is_retryable
 from stepguard.telemetry.audit import elapsed_ms
 from stepguard.upstream.response import Response
-from stepguard.workers.jobs import MAX_LOOP_SCAN
+from stepguard.workers.parser import plain_json
 
 _PREVIEW_CHARACTERS = 500
-_NOT_PARSED = ParsedBody("binary", succeeded=False)
 _KINDS: dict[Code, ErrorKind] = {
     Code.ADDRESS_REFUSED: "configuration",
     Code.POLICY_DENIED: "configuration",
@@ -37,56 +34,44 @@ async def make_result(
     context: RequestContext, plan: Plan, attempt: Attempt, download: Download | None
 ) -> Result:
     """Build the result of a step from its last attempt."""
-    record = context.record
     response = attempt.response
+    result = empty_result(context, plan, len(attempt.log) or 1)
+    if result.attempts > 1:
+        result.attempt_log = list(attempt.log)
     error = (status_error(response) if plan.fail_on_error_status else None) or attempt.error
-    parsed = _NOT_PARSED
-    file = links = None
     if response is not None and error is None:
         try:
             if not response.is_success:
-                read = await _parse_allowed_error(context, plan.reading, attempt, response)
+                parsed = await _parse_allowed_error(context, plan.reading, attempt, response)
             elif download is not None:
-                file = await download.publish()
-                read = ParsedBody("binary")
+                result.file = await download.publish()
+                parsed = ParsedBody("binary")
             else:
                 at_once = plain_json(attempt.body, response.content_type, plan.reading, response.redactor)
-                read = at_once or await parse_body(context, plan.reading, attempt, response)
-            links = links_of(response)
+                parsed = at_once or await parse_body(context, plan.reading, attempt, response)
+            result.links = links_of(response)
         except StepError as failure:
             # Its frames, and those of a cancellation behind it, hold it and the body in a cycle.
             failure.__traceback__ = failure.__context__ = None
             error = failure
         else:
-            parsed = read
-    duration_ms = elapsed_ms(context.started)
-    record.attempts = attempts = len(attempt.log) or 1
-    output = _output(plan, attempt, response, parsed, duration_ms) if response and parsed.succeeded else UNSET
-    result = Result(
-        parsed.succeeded,
-        record.request_id,
-        context.delivery.state,
-        attempts,
-        duration_ms,
-        output=output,
-        mapped=parsed.mapped,
-        links=links,
-        file=file,
-        attempt_log=list(attempt.log) if attempts > 1 else None,
-        stripped_headers=plan.stripped_headers,
-        ignored=plan.ignored,
-        redacted=parsed.redacted,
-        truncated=parsed.truncated,
-    )
-    if not result.ok:
-        error = error or StepError(Code.ERROR_BODY, "The response does not meet success_when.")
+            result.ok = parsed.succeeded
+            result.output = _output(context, plan, attempt, response, parsed)
+            result.mapped = parsed.mapped
+            result.redacted = parsed.redacted
+            result.truncated = parsed.truncated
+            if not result.ok:
+                error = StepError(Code.ERROR_BODY, "The response does not meet success_when.")
+    if error is not None:
         result = await _with_failure(context, plan, attempt, error, result)
-        result.duration_ms = elapsed_ms(context.started)
+    record = context.record
     if response is not None:
+        result.redacted |= response.is_redacted
         record.status = response.status
         record.response_bytes = attempt.size
-        if response.is_redacted or result.redacted:
-            record.redacted = result.redacted = True
+    record.attempts = result.attempts
+    record.redacted = result.redacted
+    result.duration_ms = elapsed_ms(context.started)
     return result
 
 
@@ -113,7 +98,7 @@ async def _with_failure(
     response = attempt.response
     style = plan.profile.on_error_status
     failure = _failure(context, plan, error, response)
-    result = replace(result, error=failure)
+    result = replace(result, error=failure, output=UNSET)
     is_shown = style != "status" or plan.wants_error_body
     if response is None or not is_shown or error.code not in (Code.ERROR_STATUS, Code.ERROR_BODY):
         return result
@@ -137,7 +122,7 @@ async def _with_failure(
     if failure.http is not None:
         failure.http.body = parsed.value
     elif style == "output":
-        result.output = _output(plan, attempt, response, parsed, elapsed_ms(context.started))
+        result.output = _output(context, plan, attempt, response, parsed)
     return replace(result, redacted=result.redacted or parsed.redacted, truncated=parsed.truncated)
 
 
@@ -159,29 +144,6 @@ def _failure(context: RequestContext, plan: Plan, error: StepError, response: Re
             _KINDS.get(error.code) or ("response" if response else "transport"), status
         )
     return failure
-
-
-def plain_json(
-    body: bytes, content_type: str, options: ParseOptions, redactor: Redactor | None
-) -> ParsedBody | None:
-    """Parse the common case at once: small JSON in UTF-8, with no echo and no expression. Else give None."""
-    if (
-        options.output_mapping is not None
-        or options.success_when is not None
-        or len(body) > MAX_LOOP_SCAN
-        or (options.keep_bytes is not None and len(body) > options.keep_bytes)
-        or not is_json_in_utf8(content_type, options.format, options.charset)
-        or (redactor is not None and redactor.may_contain(body))
-    ):
-        return None
-    try:
-        if options.rules.keep_text:
-            return ParsedBody("json", skim(body), body.decode())
-        if not body.isascii():
-            body.decode()  # skimming does not look inside strings
-        return ParsedBody("json", skim(body))
-    except (UnicodeDecodeError, DecodeError, RecursionError):
-        return None
 
 
 async def parse_body(
@@ -230,13 +192,17 @@ def links_of(response: Response) -> dict[str, str] | None:
     return links or None
 
 
-def _output(plan: Plan, attempt: Attempt, response: Response, parsed: ParsedBody, duration_ms: float) -> Any:
-    """Pick from the response what the profile's `output` names."""
+def _output(
+    context: RequestContext, plan: Plan, attempt: Attempt, response: Response, parsed: ParsedBody
+) -> Any:
     reason = response.reason.decode("utf-8", "backslashreplace")
-    pick, output_type = plan.profile.output_shape
-    picked = pick(
-        ResponseFields(
-            response.status, reason, response.headers, attempt.size, parsed, parsed.value, duration_ms
-        )
+    fields = ResponseFields(
+        response.status,
+        reason,
+        response.headers,
+        attempt.size,
+        parsed,
+        parsed.value,
+        elapsed_ms(context.started),
     )
-    return picked if output_type is None else output_type(*picked)
+    return plan.profile.shape_output(fields)

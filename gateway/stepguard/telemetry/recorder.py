@@ -33,8 +33,7 @@ class Recorder:
         self.observer: Observer | None = None
         self._audit = audit
         self._metrics = Metrics(readings)
-        self._waiting: list[AuditRecord] = []
-        self._traceparents: list[str | None] = []  # one for each record
+        self._waiting: list[tuple[AuditRecord, str | None]] = []
         self._policy = policy
         self._tracer = _tracer_for(policy)
 
@@ -53,8 +52,7 @@ class Recorder:
         """Take the record of a finished request."""
         if not self._waiting:
             asyncio.get_running_loop().call_later(_BATCH_SECONDS, self._hand_on)
-        self._waiting.append(record)
-        self._traceparents.append(traceparent)
+        self._waiting.append((record, traceparent))
 
     async def exposition(self) -> bytes:
         """Give the metrics in Prometheus's text format."""
@@ -73,18 +71,16 @@ class Recorder:
             await asyncio.to_thread(self._tracer.close)
 
     def _hand_on(self) -> None:
-        records = self._waiting
-        traceparents = self._traceparents
+        batch = self._waiting
         self._waiting = []
-        self._traceparents = []
-        self._audit.write(records)
-        self._metrics.count([record for record in records if record.door in DOORS])
+        self._audit.write([record for record, _ in batch])
+        self._metrics.count([record for record, _ in batch if record.door in DOORS])
         if self._tracer is not None:
-            for record, traceparent in zip(records, traceparents, strict=True):
+            for record, traceparent in batch:
                 if record.door in DOORS:
                     self._tracer.trace(record, traceparent)
         if self.observer is not None:
-            for record in records:
+            for record, _ in batch:
                 self.observer.on_record(record)
 
 

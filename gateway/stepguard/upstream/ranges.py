@@ -7,14 +7,13 @@ asked for a margin on both sides, the whole is masked, and the client gets the b
 import re
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from stepguard.bodies.codings import is_coded
 from stepguard.errors import Code, StepError
-from stepguard.messages import Request
+from stepguard.messages import Headers, Request
 
 _NAMES = ("x-ms-range", "range")  # Azure Storage reads its own first
-RANGE_HEADERS = frozenset(_NAMES)
+_NAME_SET = frozenset(_NAMES)
 _ASKED = re.compile(r"bytes=(?:([0-9]{1,18})-([0-9]{0,18})|-([0-9]{1,18}))", re.IGNORECASE)
 _GIVEN = re.compile(r"bytes[ =]([0-9]{1,18})-([0-9]{1,18})/([0-9]{1,18}|\*)", re.IGNORECASE)
 _OTHER_UNIT = re.compile(r"(?!bytes)(?:[a-z]+ )?[0-9*]", re.IGNORECASE)  # such as rows: `items 0-9/50`
@@ -41,26 +40,30 @@ class Cut(Struct, frozen=True):
         return piece[max(start, 0) : max(start + self.length, 0)]
 
 
-def widen_range(request: Request, margin: int) -> tuple[Request, Range | None]:
-    """Give a request that asks for `margin` more bytes on both sides, and the range that was asked for.
+def has_range(request: Request) -> bool:
+    """Whether the request has a range header."""
+    return not _NAME_SET.isdisjoint([name.lower() for name, _ in request.headers])
+
+
+def widen_range(headers: Headers, margin: int) -> tuple[Headers, Range | None]:
+    """Give headers that ask for `margin` more bytes on both sides, and the range that was asked for.
 
     Several ranges at once are left out, and the response is then whole (RFC 9110, section 14.2).
     """
-    ranges = {name.lower(): value for name, value in request.headers if name.lower() in RANGE_HEADERS}
+    ranges = {name.lower(): value for name, value in headers if name.lower() in _NAMES}
     name = next((name for name in _NAMES if name in ranges), None)
     if name is None or not ranges[name].lower().startswith("bytes"):
-        return request, None
-    headers = [header for header in request.headers if header[0].lower() not in RANGE_HEADERS]
-    match = _ASKED.fullmatch(ranges[name])
-    first, last, suffix = (int(each) if each else None for each in (match.groups() if match else ("",) * 3))
-    asked = None
+        return headers, None
+    others = [header for header in headers if header[0].lower() not in _NAMES]
+    if not (match := _ASKED.fullmatch(ranges[name])):
+        return others, None
+    first, last, suffix = (int(each) if each else None for each in match.groups())
     if suffix:
-        asked = Range(-suffix, None, margin)
-        headers.append((name, f"bytes=-{suffix + margin}"))
-    elif first is not None and (last is None or last >= first):
-        asked = Range(first, last, margin)
-        headers.append((name, f"bytes={max(first - margin, 0)}-{'' if last is None else last + margin}"))
-    return replace(request, headers=headers), asked
+        return [*others, (name, f"bytes=-{suffix + margin}")], Range(-suffix, None, margin)
+    if first is None or (last is not None and last < first):
+        return others, None
+    wider = f"bytes={max(first - margin, 0)}-{'' if last is None else last + margin}"
+    return [*others, (name, wider)], Range(first, last, margin)
 
 
 def cut_for(request: Request, asked: Range | None, headers: dict[str, str]) -> Cut | None:
@@ -93,8 +96,7 @@ def cut_for(request: Request, asked: Range | None, headers: dict[str, str]) -> C
 
 def _names_a_stored_part(request: Request) -> bool:
     """S3's `partNumber` picks a part as it was uploaded, so the caller cannot choose where it is cut."""
-    has_range = any(name.lower() in RANGE_HEADERS for name, _ in request.headers)
-    return not has_range and "partnumber" in map(str.lower, request.url.query_names())
+    return not has_range(request) and "partnumber" in map(str.lower, request.url.query_names())
 
 
 def _is_multipart(headers: dict[str, str]) -> bool:

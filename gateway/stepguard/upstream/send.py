@@ -18,7 +18,7 @@ from stepguard.net.tls import TlsSettings
 from stepguard.policy.rules import Rule
 from stepguard.runtime.context import RequestContext
 from stepguard.telemetry.audit import Hop, elapsed_ms
-from stepguard.upstream.ranges import RANGE_HEADERS, Range, cut_for, widen_range
+from stepguard.upstream.ranges import Range, cut_for, has_range, widen_range
 from stepguard.upstream.response import Response
 from stepguard.url import Url
 
@@ -66,8 +66,7 @@ async def authorise(context: RequestContext, request: Request, attempt: int = 1)
     if not verdict.allowed:
         by = f"The rule {verdict.name} denies" if verdict.rule else "No rule allows"
         raise StepError(Code.POLICY_DENIED, f"{by} this request.")
-    guard = context.snapshot.guard
-    addresses = guard.cached(url.origin, context.caller) or await guard.check(url.origin, context.caller)
+    addresses = await context.snapshot.guard.check(url.origin, context.caller)
     return Route(verdict.rule, addresses, hop, verdict.limited_by)
 
 
@@ -153,9 +152,9 @@ async def _send_now(
 def _with_credential(request: Request, credential: Credential) -> tuple[Request, Range | None]:
     """Give the request to sign, and the byte range that the caller asked for if that had to be widened."""
     asked = None
-    has_range = not RANGE_HEADERS.isdisjoint([name.lower() for name, _ in request.headers])
-    if has_range and request.method == "GET":  # on a write, a range says where its bytes go
-        request, asked = widen_range(request, credential.redactor.reach)
+    if request.method == "GET" and has_range(request):  # on a write, a range says where its bytes go
+        headers, asked = widen_range(request.headers, credential.redactor.reach)
+        request = replace(request, headers=headers)
     return credential.placement.put_on(request, credential.spec.header_names), asked
 
 

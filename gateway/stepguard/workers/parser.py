@@ -1,12 +1,13 @@
-"""Parses response bodies. It runs each job on the event loop or in a worker."""
+"""The entry point for parsing response bodies. It runs each job on the event loop or in a worker."""
 
 from msgspec.structs import replace
 
-from stepguard.bodies.charsets import choose_charset
+from stepguard.bodies.charsets import UTF_8, choose_charset
 from stepguard.bodies.options import ParsedBody, ParseOptions, parse_media_type
 from stepguard.bodies.output import expansion_limit
 from stepguard.errors import Code, StepError
 from stepguard.executors import Resources
+from stepguard.json_values import json_value
 from stepguard.redaction.redactor import Redactor
 from stepguard.workers import jobs
 from stepguard.workers.processes import WorkerCrashError, WorkerPool
@@ -17,6 +18,29 @@ _PREVIEW_BYTES = 16 * 2**10
 _LIGHT_SECONDS = 5
 _LIGHT_MEMORY = 56 * 2**20
 _MIN_HEAVY_MEMORY = 256 * 2**20
+
+
+def plain_json(
+    body: bytes, content_type: str, options: ParseOptions, redactor: Redactor | None
+) -> ParsedBody | None:
+    """Parse the common case at once: small JSON in UTF-8, with no echo and no expression. Else give None."""
+    if options.output_mapping is not None or options.success_when is not None:
+        return None
+    media = parse_media_type(content_type)
+    if (
+        len(body) > jobs.MAX_LOOP_SCAN
+        or (options.keep_bytes is not None and len(body) > options.keep_bytes)
+        or options.choose_format(media) != "json"
+        or (options.charset or media.charset) not in (None, UTF_8)
+        or (redactor is not None and redactor.may_contain(body))
+        or (value := json_value(body)) is None
+    ):
+        return None
+    try:
+        text = body.decode()
+    except UnicodeDecodeError:
+        return None
+    return ParsedBody("json", value, text) if options.rules.keep_text else ParsedBody("json", value)
 
 
 class BodyParser:

@@ -35,7 +35,7 @@ BEFORE_SENDING = [
     "stepguard.runtime.budget.Budget.admit",
     "stepguard.policy.policy.Policy.credential_for",
     "stepguard.policy.rules.Rulebook.judge",
-    "stepguard.net.guard.Guard.cached",
+    "stepguard.net.guard.Guard.check",
     "stepguard.policy.policy.HeaderRules.strip",
     "stepguard.credentials.placement.Placement.put_on",
     "stepguard.http.client.ConnectionPool.take",
@@ -118,4 +118,4 @@ def test_nothing_of_the_door_is_loaded_when_it_is_off(world):
     report = f"print('loaded', [name for name in sys.modules if name.startswith({ours})], file=sys.stderr)"
     gateway = world.gateway(prelude=f"import atexit, sys; atexit.register(lambda: {report})")
     assert gateway.stop() == 0
-    eventually(lambda: "loaded []" in gateway.stderr)
+    gateway.logs("loaded []")

@@ -21,7 +21,7 @@ def test_each_new_connection_uses_the_password_that_is_on_disk(world):
         (world.folder / "valkey-password").unlink()
         server.client.client_kill_filter(_type="normal")
         assert gateway.post(step)[0] == 503
-        eventually(lambda: "valkey-password cannot be read" in gateway.stderr)
+        gateway.logs("valkey-password cannot be read")
 
         world.secret("valkey-password", "second-password")
         eventually(lambda: gateway.post(step)[1].get("replayed"))

@@ -24,11 +24,12 @@ from stepguard.steps.files import Download
 from stepguard.steps.long.next_page import as_scalar
 from stepguard.steps.long.signs import is_true_by_absence, overlooked_state
 from stepguard.steps.plan import Loops, Plan
-from stepguard.steps.report import links_of, make_result, parse_body, plain_json
+from stepguard.steps.report import links_of, make_result, parse_body
 from stepguard.steps.result import Result
 from stepguard.upstream.response import Response
 from stepguard.url import Url, UrlError, resolve_reference
 from stepguard.workers.jobs import Evaluate
+from stepguard.workers.parser import plain_json
 
 _NOT_DOCUMENTS = ("text", "binary", "pdf")
 _HEADER_NAMES = re.compile(r'\b(headers|links)\s*\.\s*"?([\w-]+)').findall
